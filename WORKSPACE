@@ -1,0 +1,19 @@
+workspace(name = "accrual")
+
+# Every dependency comes from the conda environment (environment.yml),
+# so Bazel downloads nothing. The marker below must stay: it stops
+# Bazel from appending its Java, Python and auto-detected C++ toolchains, whose
+# rule sets it would download.
+# __SKIP_WORKSPACE_SUFFIX__
+
+load("//bazel:conda.bzl", "conda_repository")
+
+# The copy that ships inside Bazel.
+local_repository(
+    name = "platforms",
+    path = __embedded_dir__ + "/platforms",
+)
+
+conda_repository(name = "conda")
+
+register_toolchains("//bazel:cc_toolchain")

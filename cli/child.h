@@ -1,0 +1,46 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/files.h"
+
+namespace accrual {
+
+// Another process of this program, with a pipe from it. It never outlives this object, nor the
+// thread that started it, even if that is killed.
+class Child {
+ public:
+  // In the child, descriptor number `pipe_as` is the pipe.
+  static absl::StatusOr<Child> Start(const std::vector<std::string>& arguments, int pipe_as);
+
+  Child(Child&& other) noexcept = default;
+  Child& operator=(Child&& other) noexcept = default;
+  ~Child();
+
+  void Signal(int number) const;
+
+  // Readable when there are lines, or when the child has ended. Invalid after that.
+  const FileDescriptor& pipe() const { return pipe_; }
+  // Call it when pipe() is readable.
+  std::vector<std::string> ReadLines();
+
+  bool running() const { return pipe_.valid(); }
+  // Once it has ended: its exit code, or minus the signal that killed it.
+  int result() const { return result_; }
+
+ private:
+  Child(pid_t pid, FileDescriptor pipe) : pid_(pid), pipe_(std::move(pipe)) {}
+  void Reap();
+
+  pid_t pid_;
+  FileDescriptor pipe_;
+  std::string partial_line_;
+  int result_ = 0;
+};
+
+}  // namespace accrual

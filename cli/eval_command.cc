@@ -1,0 +1,73 @@
+#include <absl/strings/str_format.h>
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "cli/trained_model.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace accrual {
+namespace {
+
+struct Flags {
+  ModelFlags model;
+  std::optional<std::filesystem::path> data_root;
+  std::filesystem::path features;
+  std::filesystem::path labels;
+  bool json = false;
+};
+
+absl::StatusOr<Dataset> LoadRows(const Flags& flags, const TrainedModel& model) {
+  if (!flags.features.empty()) {
+    return Dataset::Load(model.job, model.graph, flags.features, flags.labels);
+  }
+  if (!model.job.data().has_validation()) {
+    return BadInput("the job has no data.validation; name the data with --features and --labels");
+  }
+  return LoadSplit(model.job, model.graph, "validation", flags.data_root);
+}
+
+absl::Status Run(const Flags& flags) {
+  ASSIGN_OR_RETURN(const TrainedModel model, LoadTrainedModel(flags.model));
+  ASSIGN_OR_RETURN(const Dataset dataset, LoadRows(flags, model));
+  PassTotals totals;
+  RETURN_IF_ERROR(
+      RunOverDataset(flags.model, model, dataset, [&](Replica& replica, Buffer& weights) {
+        ASSIGN_OR_RETURN(totals, replica.Validate(weights));
+        return absl::OkStatus();
+      }));
+  const double loss = totals.loss.loss / static_cast<double>(dataset.rows());
+  const double accuracy = totals.loss.correct / static_cast<double>(dataset.rows());
+  const bool has_accuracy = model.job.loss() != v1::Job::MSE;
+  if (flags.json) {
+    std::cout << nlohmann::ordered_json{
+        {"rows", dataset.rows()},
+        {"loss", loss},
+        {"accuracy", has_accuracy ? nlohmann::ordered_json(accuracy) : nullptr}};
+  } else {
+    std::cout << absl::StrFormat("%s rows  loss %.4g", FormatCount(dataset.rows()), loss);
+    if (has_accuracy) std::cout << absl::StrFormat("  accuracy %.2f%%", 100 * accuracy);
+  }
+  std::cout << "\n";
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Command AddEval(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App* command = app.add_subcommand("eval", "Prints a trained model's loss and accuracy");
+  flags->model.AddTo(*command);
+  AddDataRootFlag(*command, flags->data_root);
+  CLI::Option* features = command->add_option("--features", flags->features,
+                                              "Other data than the job's validation set");
+  CLI::Option* labels = command->add_option("--labels", flags->labels, "Its labels");
+  features->type_name("FILE")->needs(labels);
+  labels->type_name("FILE")->needs(features);
+  command->add_flag("--json", flags->json, "Prints one JSON object");
+  return {command, [flags](Console&) { return Run(*flags); }};
+}
+
+}  // namespace accrual

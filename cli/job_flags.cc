@@ -1,0 +1,42 @@
+#include "cli/job_flags.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/shape.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/model/graph_builder.h"
+#include "worker/model/initial_weights.h"
+
+namespace accrual {
+
+void JobFlags::AddTo(CLI::App& app) {
+  app.add_option("JOB", path, "The job's YAML file")->required();
+  app.add_option("--set", overrides, "Changes a key of the job; repeatable")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+}
+
+absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags) {
+  CheckedJob job;
+  ASSIGN_OR_RETURN(job.file, LoadJob(flags.path, flags.overrides));
+  ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file));
+  ASSIGN_OR_RETURN(job.weights, InitialWeights(job.file, job.graph));
+  for (const std::string& warning : job.file.warnings) spdlog::warn("{}", Printable(warning));
+  return job;
+}
+
+std::string DescribeJob(const v1::Job& job, const v1::Graph& graph) {
+  int64_t parameters = 0;
+  for (const v1::Parameter& tensor : graph.parameters()) parameters += ElementCount(tensor.shape());
+  const v1::Training& training = job.training();
+  std::string text =
+      absl::StrCat(Printable(job.name()), ": ", FormatCount(parameters), " parameters; ",
+                   training.consistency() == v1::Training::BSP ? "bsp" : "asp", "; ");
+  if (!training.has_slots()) return absl::StrCat(text, "batch ", training.batch_size(), " a slot");
+  return absl::StrCat(text, "global batch ", int64_t{training.slots()} * training.batch_size(),
+                      " (", training.slots(), training.slots() == 1 ? " slot x " : " slots x ",
+                      training.batch_size(), ")");
+}
+
+}  // namespace accrual

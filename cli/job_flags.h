@@ -1,0 +1,35 @@
+// What the commands that read a job share.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <CLI/CLI.hpp>
+#include <string>
+#include <vector>
+
+#include "common/floats.h"
+#include "common/job.h"
+#include "proto/graph.pb.h"
+
+namespace accrual {
+
+struct JobFlags {
+  std::string path;
+  std::vector<std::string> overrides;
+
+  void AddTo(CLI::App& app);
+};
+
+struct CheckedJob {
+  JobFile file;
+  v1::Graph graph;
+  Floats weights;
+};
+
+// Checks all but the data, and logs the job's warnings.
+absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags);
+
+// As in "lenet5: 61,706 parameters; bsp; global batch 128 (2 slots x 64)".
+std::string DescribeJob(const v1::Job& job, const v1::Graph& graph);
+
+}  // namespace accrual

@@ -1,0 +1,36 @@
+// What `eval` and `predict` share.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <functional>
+
+#include "cli/device_flags.h"
+#include "proto/graph.pb.h"
+#include "worker/replica.h"
+
+namespace accrual {
+
+struct ModelFlags {
+  std::filesystem::path folder;
+  bool best = false;
+  DeviceFlags device;
+
+  void AddTo(CLI::App& app);
+};
+
+struct TrainedModel {
+  v1::Job job;
+  v1::Graph graph;
+  Floats weights;
+};
+
+absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags);
+
+// Calls `pass` with a replica that is prepared for all of the data set's rows, and the weights.
+absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,
+                            const Dataset& dataset,
+                            const std::function<absl::Status(Replica&, Buffer&)>& pass);
+
+}  // namespace accrual

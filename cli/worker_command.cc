@@ -1,0 +1,63 @@
+
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/device_flags.h"
+#include "common/host.h"
+#include "common/status.h"
+#include "worker/connection.h"
+#include "worker/worker.h"
+
+namespace accrual {
+namespace {
+
+struct Flags {
+  ServerLocation server;
+  DeviceFlags device;
+  std::optional<int> lanes;
+  std::optional<std::filesystem::path> data_root;
+  double connect_timeout = 600;
+  // Set by `train`, whose server tells the user all about the job and its end.
+  bool supervised = false;
+};
+
+absl::Status Run(const Flags& flags) {
+  if (flags.server.address.empty() == flags.server.address_file.empty()) {
+    return BadInput("give either --server HOST:PORT or --server-file FILE");
+  }
+  if (flags.supervised) spdlog::set_level(spdlog::level::warn);
+  ASSIGN_OR_RETURN(const auto devices, OpenDevices(flags.device, flags.lanes));
+  ASSIGN_OR_RETURN(const auto connection,
+                   Connect(flags.server, std::chrono::duration<double>(flags.connect_timeout)));
+  const absl::Status status = RunWorker(
+      *connection, devices, {absl::StrCat(HostName(), ":", getpid()), flags.data_root, {}});
+  if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();
+  if (status.ok()) spdlog::info("the job has finished");
+  return status;
+}
+
+}  // namespace
+
+Command AddWorker(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App* command = app.add_subcommand("worker", "Computes for a server until its job ends");
+  command->add_option("--server", flags->server.address, "The server's address")
+      ->type_name("HOST:PORT");
+  command->add_option("--server-file", flags->server.address_file, "The server's --address-file")
+      ->type_name("FILE");
+  flags->device.AddTo(*command);
+  command
+      ->add_option("--lanes", flags->lanes, "Assignments at once (default: usable cores / threads)")
+      ->check(CLI::Range(1, 4096));
+  AddDataRootFlag(*command, flags->data_root);
+  command
+      ->add_option("--connect-timeout", flags->connect_timeout, "How long to wait for the server")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0, 1'000'000'000).description(""))
+      ->capture_default_str();
+  command->add_flag("--supervised", flags->supervised)->group("");
+  return {command, [flags](Console&) { return Run(*flags); }};
+}
+
+}  // namespace accrual

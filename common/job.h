@@ -1,0 +1,34 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "common/yaml_reader.h"
+#include "proto/job.pb.h"
+
+namespace accrual {
+
+// A checked job with its defaults filled in. Only `training.slots` may still be missing, and
+// `local_optimizer` is set exactly if workers take local steps.
+struct JobFile {
+  v1::Job job;
+  KeyLocations locations;
+  // What is allowed, but probably not what the user wants.
+  std::vector<std::string> warnings;
+};
+
+// `overrides` are the values of --set.
+absl::StatusOr<JobFile> LoadJob(const std::filesystem::path& path,
+                                const std::vector<std::string>& overrides = {});
+
+// As if `text` were the content of `path`.
+absl::StatusOr<JobFile> ParseJob(const std::string& text, const std::filesystem::path& path,
+                                 const std::vector<std::string>& overrides = {});
+
+// The keys that touch the result and differ, each as "key: old -> new".
+std::vector<std::string> JobDifferences(const v1::Job& before, const v1::Job& after);
+
+}  // namespace accrual

@@ -1,0 +1,98 @@
+#include "common/text.h"
+
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace accrual {
+namespace {
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 1; j < row.size(); ++j) {
+      const size_t replace = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = row[j];
+      row[j] = std::min({replace, row[j] + 1, row[j - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+// Counts UTF-8 characters, not bytes.
+size_t Width(std::string_view text) {
+  return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+}  // namespace
+
+std::string Suggest(std::string_view word, const std::vector<std::string>& choices) {
+  const std::string lower = absl::AsciiStrToLower(word);
+  const std::string* nearest = nullptr;
+  size_t least = std::max<size_t>(2, lower.size() / 3) + 1;
+  for (const std::string& choice : choices) {
+    size_t distance = EditDistance(lower, choice);
+    if (lower.size() >= 4 && absl::StartsWith(choice, lower)) distance = std::min(distance, 2UL);
+    if (distance < least && distance < choice.size()) {
+      least = distance;
+      nearest = &choice;
+    }
+  }
+  if (nearest != nullptr) return absl::StrCat("did you mean '", *nearest, "'?");
+  if (choices.empty()) return "nothing is expected here";
+  return absl::StrCat("use one of: ", absl::StrJoin(choices, ", "));
+}
+
+std::string Printable(std::string_view text) {
+  std::string result;
+  for (const char byte : text) {
+    if (absl::ascii_iscntrl(byte)) {
+      absl::StrAppendFormat(&result, "\\x%02x", byte);
+    } else {
+      result += byte;
+    }
+  }
+  return result;
+}
+
+std::string FormatCount(int64_t count) {
+  if (count < 1000) return absl::StrCat(count);
+  return absl::StrFormat("%s,%03d", FormatCount(count / 1000), count % 1000);
+}
+
+std::string FormatDuration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 60) return absl::StrFormat("%ds", whole);
+  if (whole < 3600) return absl::StrFormat("%dm%02ds", whole / 60, whole % 60);
+  return absl::StrFormat("%dh%02dm", whole / 3600, whole / 60 % 60);
+}
+
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], Width(Printable(row[i])));
+    }
+  }
+  std::string table;
+  for (const auto& row : rows) {
+    std::string line;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string cell = Printable(row[i]);
+      absl::StrAppend(&line, cell, std::string(widths[i] - Width(cell) + 2, ' '));
+    }
+    absl::StrAppend(&table, absl::StripTrailingAsciiWhitespace(line), "\n");
+  }
+  return table;
+}
+
+}  // namespace accrual

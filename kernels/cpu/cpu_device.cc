@@ -1,0 +1,126 @@
+#include "kernels/cpu/cpu_device.h"
+
+#include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
+#include <omp.h>
+#include <oneapi/dnnl/dnnl_debug.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "kernels/cpu/denormals.h"
+#include "kernels/cpu/layers.h"
+#include "kernels/cpu/primitive.h"
+#include "kernels/cpu/vector_math.h"
+
+namespace accrual {
+namespace {
+
+class CpuDevice : public Device {
+ public:
+  explicit CpuDevice(int threads) : threads_(threads) {}
+
+  bool is_host() const override { return true; }
+
+  absl::StatusOr<void*> Allocate(size_t bytes) override {
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 64, bytes) == 0) return memory;
+    return absl::ResourceExhaustedError("out of memory");
+  }
+  void Free(void* memory) override { std::free(memory); }
+  Floats AllocateHost(size_t count) override { return Floats::Allocate(count); }
+
+  absl::Status Upload(const void* host, void* device, size_t bytes) override {
+    std::memcpy(device, host, bytes);
+    return absl::OkStatus();
+  }
+  absl::Status OrderAfterUploads() override { return absl::OkStatus(); }
+  absl::Status FinishUploads() override { return absl::OkStatus(); }
+  absl::Status Download(const void* device, void* host, size_t bytes) override {
+    std::memcpy(host, device, bytes);
+    return absl::OkStatus();
+  }
+
+  // oneDNN cuts its sums to fit the caches, so their sizes belong to the description.
+  std::string Describe() const override {
+    const dnnl_version_t& version = *dnnl_version();
+    return absl::StrCat(
+        "cpu ", absl::StripPrefix(dnnl_cpu_isa2str(dnnl_get_effective_cpu_isa()), "cpu_isa_"), " (",
+        sysconf(_SC_LEVEL1_DCACHE_SIZE) >> 10, "K L1, ", sysconf(_SC_LEVEL2_CACHE_SIZE) >> 10,
+        "K L2), oneDNN ", version.major, ".", version.minor, ".", version.patch, ", ", threads_,
+        threads_ == 1 ? " thread" : " threads");
+  }
+
+  absl::Status BindThread() override {
+    FlushDenormals();  // OpenMP's threads inherit it.
+    omp_set_dynamic(0);
+    omp_set_num_threads(threads_);
+    return absl::OkStatus();
+  }
+
+  bool IsPlain(const Dims& dims) const override {
+    return ImageLayout(dims) == dnnl::memory::format_tag::nchw;
+  }
+  int64_t StoredCount(const Dims& dims) const override {
+    return static_cast<int64_t>(DescribeImages(1, dims).get_size() / sizeof(float));
+  }
+
+  absl::StatusOr<std::unique_ptr<Layer>> Plan(const LayerSpec& spec) override {
+    return PlanCpuLayer(context_, spec);
+  }
+
+  absl::Status Loss(const LossSpec& spec, const float* outputs, const float* targets,
+                    float* gradients, PassTotals* totals) override {
+    for (int64_t row = 0; row < spec.batch; ++row) {
+      const LossTotals example = ExampleLoss(spec, row, outputs, targets, gradients);
+      totals->loss.loss += example.loss;
+      totals->loss.correct += example.correct;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Store(const StepArguments& value, StepArguments* destination) override {
+    *destination = value;
+    return absl::OkStatus();
+  }
+
+  absl::Status Fill(float value, float* values, size_t count) override {
+    std::fill_n(values, count, value);
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(const float* a, float b_scale, const float* b, float* result,
+                   size_t count) override {
+    AddFloats(a, b_scale, b, result, count);
+    return absl::OkStatus();
+  }
+
+  absl::Status Scale(float scale, const float* values, float* result, size_t count,
+                     PassTotals* totals) override {
+    if (!ScaleFloats(scale, values, result, count) && totals != nullptr) totals->non_finite = 1;
+    return absl::OkStatus();
+  }
+
+  absl::Status Clip(double max_norm, float* values, size_t count) override {
+    const auto factor = static_cast<float>(ClipFactor(L2Norm(values, count), max_norm));
+    if (factor < 1) ScaleFloats(factor, values, values, count);
+    return absl::OkStatus();
+  }
+
+  absl::Status Update(const OptimizerStep* step, const UpdateOperands& operands) override {
+    UpdateWeights(*step, operands);
+    return absl::OkStatus();
+  }
+
+ private:
+  int threads_;
+  DnnContext context_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> MakeCpuDevice(int threads) { return std::make_unique<CpuDevice>(threads); }
+
+}  // namespace accrual

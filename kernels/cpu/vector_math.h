@@ -1,0 +1,26 @@
+// Loops over flat buffers, for the server and the CPU device. Each picks the widest instruction
+// set at run time, and gives the same bits on all of them. A result may alias an input.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/optimizer_step.h"
+
+namespace accrual {
+
+// result = a + b_scale * b
+void AddFloats(const float* a, float b_scale, const float* b, float* result, size_t count);
+
+// result = scale * values. Returns whether the result is finite.
+bool ScaleFloats(float scale, const float* values, float* result, size_t count);
+
+// result = values where `gate` is above zero or NaN, else zero: ReLU, and its gradient.
+void GateFloats(const float* gate, const float* values, float* result, size_t count);
+
+// Summed in float64 within blocks of 4,096 elements, and then over the blocks in order.
+double L2Norm(const float* values, size_t count);
+
+// One optimizer step in one pass over memory. Returns whether the updated weights are finite.
+bool UpdateWeights(const OptimizerStep& step, const UpdateOperands& operands);
+
+}  // namespace accrual

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace accrual {
+
+enum class UpdateRule : uint8_t { kSgd, kAdam, kAdagrad, kRmsprop };
+
+// The coefficients of one update, with all that depends on the step's number worked out.
+struct OptimizerStep {
+  UpdateRule rule = UpdateRule::kSgd;
+  bool nesterov = false;
+  bool centered = false;
+  float rate = 0;
+  float gradient_scale = 1;
+  float l2 = 0;        // gradient += l2 * weight
+  float keep = 1;      // weight *= keep: AdamW's decay
+  float momentum = 0;  // first = momentum * first + momentum_gain * gradient
+  float momentum_gain = 1;
+  float beta = 1;  // second = beta * second + beta_gain * gradient^2
+  float beta_gain = 1;
+  float root_scale = 1;  // The step is divided by root_scale * sqrt(second) + eps.
+  float eps = 0;
+};
+
+// Indices into UpdateOperands::state.
+enum StateKind : uint8_t { kFirstMoment, kSecondMoment, kMeanGradient, kStateKinds };
+
+// `count` elements of each. `updated` may be `weights`; state that the rule does not use is null.
+struct UpdateOperands {
+  const float* gradient = nullptr;
+  const float* weights = nullptr;
+  float* updated = nullptr;
+  std::array<float*, kStateKinds> state = {};
+  size_t count = 0;
+  bool decay = true;
+
+  // The same for the elements [begin, end).
+  UpdateOperands Slice(size_t begin, size_t end, bool slice_decays) const {
+    UpdateOperands slice{gradient + begin, weights + begin, updated + begin, state,
+                         end - begin,      slice_decays};
+    for (float*& values : slice.state) values = values == nullptr ? nullptr : values + begin;
+    return slice;
+  }
+};
+
+// PyTorch's clip_grad_norm_: the factor that brings `norm` down to `max_norm`.
+constexpr double ClipFactor(double norm, double max_norm) {
+  const double factor = max_norm / (norm + 1e-6);
+  return factor < 1 ? factor : 1;
+}
+
+}  // namespace accrual

@@ -1,0 +1,82 @@
+#include "worker/data/array.h"
+
+#include <hwy/base.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace accrual {
+namespace {
+
+template <typename Function>
+auto WithType(ElementType type, Function function) {
+  switch (type) {
+    case ElementType::kUint8:
+      return function(uint8_t{});
+    case ElementType::kInt8:
+      return function(int8_t{});
+    case ElementType::kUint16:
+      return function(uint16_t{});
+    case ElementType::kInt16:
+      return function(int16_t{});
+    case ElementType::kUint32:
+      return function(uint32_t{});
+    case ElementType::kInt32:
+      return function(int32_t{});
+    case ElementType::kUint64:
+      return function(uint64_t{});
+    case ElementType::kInt64:
+      return function(int64_t{});
+    case ElementType::kFloat16:
+      return function(hwy::float16_t{});
+    case ElementType::kFloat32:
+      return function(float{});
+    case ElementType::kFloat64:
+      break;
+  }
+  return function(double{});
+}
+
+// A file's data need not be aligned.
+template <typename T, bool kSwap>
+void Convert(const char* __restrict bytes, float* __restrict values, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    std::array<char, sizeof(T)> raw;
+    std::memcpy(raw.data(), bytes + i * sizeof(T), sizeof(T));
+    if constexpr (kSwap) std::ranges::reverse(raw);
+    values[i] = hwy::ConvertScalarTo<float>(std::bit_cast<T>(raw));
+  }
+}
+
+}  // namespace
+
+int ElementBytes(ElementType type) {
+  return WithType(type, [](auto zero) { return static_cast<int>(sizeof(zero)); });
+}
+
+void Array::Read(int64_t first, std::span<float> values) const {
+  WithType(type, [&]<typename T>(T) {
+    const char* start = bytes.view.data() + first * sizeof(T);
+    (big_endian ? Convert<T, true> : Convert<T, false>)(start, values.data(), values.size());
+  });
+}
+
+absl::Status CheckSize(const Array& array) {
+  if (array.shape.empty() || ElementCount(array.shape) == 0) {
+    return BadInput("has shape ", FormatShape(array.shape), ", so it holds no rows of data");
+  }
+  const int64_t needed = ElementCount(Shape{ElementCount(array.shape), ElementBytes(array.type)});
+  const auto present = static_cast<int64_t>(array.bytes.view.size());
+  if (present == needed) return absl::OkStatus();
+  return BadInput(present < needed ? "is truncated" : "is longer than its header says", ": shape ",
+                  FormatShape(array.shape), " takes ", FormatCount(needed),
+                  " bytes, but there are ", FormatCount(present),
+                  present < needed ? "; download or save it again" : "; save one array in a file");
+}
+
+}  // namespace accrual

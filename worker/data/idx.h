@@ -1,0 +1,11 @@
+#pragma once
+
+#include "worker/data/array.h"
+
+namespace accrual {
+
+// MNIST's format.
+bool IsIdx(std::string_view file);
+absl::StatusOr<Array> ParseIdx(const Bytes& file);
+
+}  // namespace accrual

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "worker/data/array.h"
+
+namespace accrual {
+
+// NumPy's format. The array shares the file's bytes, unless they are in Fortran order.
+bool IsNpy(std::string_view file);
+absl::StatusOr<Array> ParseNpy(const Bytes& file);
+
+}  // namespace accrual

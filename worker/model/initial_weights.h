@@ -1,0 +1,14 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "common/floats.h"
+#include "common/job.h"
+#include "proto/graph.pb.h"
+
+namespace accrual {
+
+// Version 0: the file that `model.init` names, or else a draw from the job's seed.
+absl::StatusOr<Floats> InitialWeights(const JobFile& file, const v1::Graph& graph);
+
+}  // namespace accrual
