@@ -5,6 +5,7 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstring>
 #include <set>
@@ -45,7 +46,10 @@ class Supervisor {
       }
       // First, since Ctrl-C reaches the children too, and they are not to be restarted.
       if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) {
-        if (stop_) server_.Signal(SIGKILL);
+        // A second Ctrl-C is impatience. At once after the first, it is one sent to the group too.
+        if (stop_ && std::chrono::steady_clock::now() > stopped_at_ + std::chrono::seconds(1)) {
+          server_.Signal(SIGKILL);
+        }
         Stop(absl::CancelledError(kInterrupted));
       }
       if (watched[1].revents != 0) {
@@ -107,7 +111,9 @@ class Supervisor {
   }
 
   void Stop(const absl::Status& reason) {
-    if (!stop_) stop_ = reason;
+    if (stop_) return;
+    stop_ = reason;
+    stopped_at_ = std::chrono::steady_clock::now();
     server_.Signal(SIGTERM);
   }
 
@@ -118,6 +124,7 @@ class Supervisor {
   std::string address_;
   std::vector<Worker> workers_;
   std::set<std::string> lines_shown_;
+  std::chrono::steady_clock::time_point stopped_at_;
   std::optional<absl::Status> stop_;  // Why the server was told to stop.
 };
 

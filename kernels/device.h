@@ -40,6 +40,8 @@ class Device : public Memory {
   // The floats that one example takes in the device's layout, padding included.
   virtual int64_t StoredCount(const Dims& dims) const = 0;
 
+  // Whether to plan this convolution and the max pooling after it as one layer.
+  virtual bool FusesPooling(const LayerSpec& conv, const LayerSpec& pool) const = 0;
   virtual absl::StatusOr<std::unique_ptr<Layer>> Plan(const LayerSpec& spec) = 0;
 
   // Adds the batch to `totals`. `gradients` may be null.

@@ -32,6 +32,7 @@ struct Window {
 
 enum class LayerKind : uint8_t {
   kConv2d,
+  kConv2dMaxPool2d,  // Only where Device::FusesPooling.
   kMaxPool2d,
   kAvgPool2d,
   kLinear,
@@ -47,6 +48,7 @@ struct LayerSpec {
   Dims input = {};
   Dims output = {};
   Window window = {};
+  Window pool = {};  // Of kConv2dMaxPool2d.
   bool bias = false;
   bool count_include_pad = true;
   float drop_probability = 0;
@@ -56,8 +58,9 @@ struct LayerSpec {
 
 // What Backward may read, besides dy, the weight and `saved`.
 constexpr bool BackwardReadsInput(LayerKind kind) {
-  return kind == LayerKind::kConv2d || kind == LayerKind::kLinear ||
-         kind == LayerKind::kMaxPool2d || kind == LayerKind::kAvgPool2d;
+  return kind == LayerKind::kConv2d || kind == LayerKind::kConv2dMaxPool2d ||
+         kind == LayerKind::kLinear || kind == LayerKind::kMaxPool2d ||
+         kind == LayerKind::kAvgPool2d;
 }
 constexpr bool BackwardReadsOutput(LayerKind kind) {
   return kind == LayerKind::kRelu || kind == LayerKind::kMaxPool2d || kind == LayerKind::kAvgPool2d;

@@ -25,7 +25,6 @@ Replica::Replica(const v1::Job& job, const v1::Graph& graph, const Dataset& like
       arguments_(cache, sizeof(StepArguments)),
       totals_(cache, sizeof(PassTotals)),
       gradient_(cache, size_ * sizeof(float)),
-      accumulator_(cache, size_ * sizeof(float)),
       local_weights_(cache, size_ * sizeof(float)) {
   for (const StateKind kind : {kFirstMoment, kSecondMoment, kMeanGradient}) {
     state_.emplace_back(cache,
@@ -37,25 +36,26 @@ absl::StatusOr<PassTotals> Replica::Train(const v1::Assignment& assignment, Buff
                                           Buffer& leaf) {
   const absl::Cleanup stop_feeder = [&] { feeder_.Stop(); };
   RETURN_IF_ERROR(ResetForTraining());
-  int minibatch = 0;
-  for (; feeder_.has_next(); ++minibatch) {
+  for (int minibatch = 0; feeder_.has_next(); ++minibatch) {
     const bool first = minibatch == 0;
     ASSIGN_OR_RETURN(Network::Step step, NextStep(first ? weights : local_weights_));
+    const bool steps = push_delta_ || feeder_.has_next();
     step.arguments = &arguments_;
-    step.gradient = &gradient_;
-    const bool last = !feeder_.has_next();
+    // The leaf is the accumulator, and a pass of one minibatch needs no other buffer.
+    step.gradient = first && !steps ? &leaf : &gradient_;
     RETURN_IF_ERROR(SetArguments(assignment, minibatch));
 
     RETURN_IF_ERROR(network_.Forward(step));
     RETURN_IF_ERROR(network_.Loss(step));
     RETURN_IF_ERROR(network_.Backward(step));
-    if (!push_delta_ && !(first && last)) RETURN_IF_ERROR(Accumulate(first));
-    if (push_delta_ || !last) RETURN_IF_ERROR(StepLocally(*step.weights));
+    if (!push_delta_ && step.gradient != &leaf) RETURN_IF_ERROR(Accumulate(first, leaf));
+    if (steps) RETURN_IF_ERROR(StepLocally(*step.weights));
+    gradient_.Discard();
   }
-  RETURN_IF_ERROR(WriteLeaf(assignment.share(), minibatch > 1, weights, leaf));
-  accumulator_.Discard();
+  if (push_delta_) RETURN_IF_ERROR(WriteDelta(weights, leaf));
   local_weights_.Discard();
   for (Buffer& state : state_) state.Discard();
+  RETURN_IF_ERROR(TakeShare(assignment.share(), leaf));
   return ReadTotals();
 }
 
@@ -89,7 +89,6 @@ absl::StatusOr<Network::Step> Replica::NextStep(Buffer& weights) {
 }
 
 absl::Status Replica::ResetForTraining() {
-  if (!std::exchange(gradient_cleared_, true)) RETURN_IF_ERROR(Fill(gradient_, 0));
   for (const StateKind kind : {kFirstMoment, kSecondMoment, kMeanGradient}) {
     if (const std::optional<float> value = InitialState(job_.local_optimizer(), kind)) {
       RETURN_IF_ERROR(Fill(state_[kind], *value));
@@ -108,11 +107,11 @@ absl::Status Replica::SetArguments(const v1::Assignment& assignment, int minibat
   return device_.Store(arguments, arguments_.data<StepArguments>());
 }
 
-absl::Status Replica::Accumulate(bool first) {
-  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({gradient_.Read(), first ? accumulator_.Write()
-                                                                        : accumulator_.Update()}));
-  if (first) return device_.Scale(1, gradient_.data(), accumulator_.data(), size_, nullptr);
-  return device_.Add(accumulator_.data(), 1, gradient_.data(), accumulator_.data(), size_);
+absl::Status Replica::Accumulate(bool first, Buffer& sum) {
+  ASSIGN_OR_RETURN(const Pins pins,
+                   cache_.Pin({gradient_.Read(), first ? sum.Write() : sum.Update()}));
+  if (first) return device_.Scale(1, gradient_.data(), sum.data(), size_, nullptr);
+  return device_.Add(sum.data(), 1, gradient_.data(), sum.data(), size_);
 }
 
 absl::Status Replica::StepLocally(Buffer& weights) {
@@ -135,17 +134,15 @@ absl::Status Replica::StepLocally(Buffer& weights) {
   return absl::OkStatus();
 }
 
-absl::Status Replica::WriteLeaf(float share, bool accumulated, Buffer& start, Buffer& leaf) {
-  Buffer* contribution = accumulated ? &accumulator_ : &gradient_;
-  if (push_delta_) {
-    ASSIGN_OR_RETURN(const Pins pins,
-                     cache_.Pin({start.Read(), local_weights_.Read(), leaf.Write()}));
-    RETURN_IF_ERROR(device_.Add(start.data(), -1, local_weights_.data(), leaf.data(), size_));
-    contribution = &leaf;
-  }
+absl::Status Replica::WriteDelta(Buffer& start, Buffer& delta) {
   ASSIGN_OR_RETURN(const Pins pins,
-                   cache_.Pin({contribution->Read(), leaf.Write(), totals_.Update()}));
-  return device_.Scale(share, contribution->data(), leaf.data(), size_, totals_.data<PassTotals>());
+                   cache_.Pin({start.Read(), local_weights_.Read(), delta.Write()}));
+  return device_.Add(start.data(), -1, local_weights_.data(), delta.data(), size_);
+}
+
+absl::Status Replica::TakeShare(float share, Buffer& leaf) {
+  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({leaf.Update(), totals_.Update()}));
+  return device_.Scale(share, leaf.data(), leaf.data(), size_, totals_.data<PassTotals>());
 }
 
 absl::Status Replica::Fill(Buffer& buffer, float value) {

@@ -40,9 +40,10 @@ class Replica {
   absl::StatusOr<Network::Step> NextStep(Buffer& weights);
   absl::Status ResetForTraining();
   absl::Status SetArguments(const v1::Assignment& assignment, int minibatch);
-  absl::Status Accumulate(bool first);
+  absl::Status Accumulate(bool first, Buffer& sum);
   absl::Status StepLocally(Buffer& weights);
-  absl::Status WriteLeaf(float share, bool accumulated, Buffer& start, Buffer& leaf);
+  absl::Status WriteDelta(Buffer& start, Buffer& delta);
+  absl::Status TakeShare(float share, Buffer& leaf);
   absl::Status Fill(Buffer& buffer, float value);
   absl::StatusOr<PassTotals> ReadTotals();
 
@@ -59,8 +60,6 @@ class Replica {
   Buffer arguments_;
   Buffer totals_;
   Buffer gradient_;
-  bool gradient_cleared_ = false;
-  Buffer accumulator_;
   Buffer local_weights_;
   std::deque<Buffer> state_;  // By StateKind; of no bytes where the optimizer keeps none.
 };

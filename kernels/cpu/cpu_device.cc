@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "kernels/cpu/conv_pool.h"
 #include "kernels/cpu/denormals.h"
 #include "kernels/cpu/layers.h"
 #include "kernels/cpu/primitive.h"
@@ -67,6 +68,10 @@ class CpuDevice : public Device {
     return static_cast<int64_t>(DescribeImages(1, dims).get_size() / sizeof(float));
   }
 
+  // The fused backward pass runs on one thread.
+  bool FusesPooling(const LayerSpec& conv, const LayerSpec& pool) const override {
+    return threads_ == 1 && SuitsConvPool(conv, pool);
+  }
   absl::StatusOr<std::unique_ptr<Layer>> Plan(const LayerSpec& spec) override {
     return PlanCpuLayer(context_, spec);
   }

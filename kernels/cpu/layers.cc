@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "kernels/cpu/conv_pool.h"
 #include "kernels/cpu/vector_math.h"
 
 namespace accrual {
@@ -252,6 +253,8 @@ std::unique_ptr<Layer> Plan(DnnContext& context, const LayerSpec& spec) {
   switch (spec.kind) {
     case LayerKind::kConv2d:
       return PlanConv2d(context, spec);
+    case LayerKind::kConv2dMaxPool2d:
+      return MakeConvPool(spec, PlanConv2d(context, InnerConvolution(spec)));
     case LayerKind::kMaxPool2d:
     case LayerKind::kAvgPool2d:
       return std::make_unique<Pool2d>(context, spec);

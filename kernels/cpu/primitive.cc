@@ -13,9 +13,12 @@ memory::desc Describe(const memory::dims& dims, memory::format_tag layout) {
 
 memory::format_tag ImageLayout(const Dims& dims) {
   if (dims.channels < 4 || dims.height * dims.width == 1) return memory::format_tag::nchw;
-  const auto avx512 = static_cast<unsigned>(dnnl::cpu_isa::avx512_core);
-  const bool wide = (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & avx512) == avx512;
-  return wide ? memory::format_tag::nhwc : memory::format_tag::nChw8c;
+  const auto has = [](dnnl::cpu_isa isa) {
+    const auto bits = static_cast<unsigned>(isa);
+    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+  };
+  const bool blocked = has(dnnl::cpu_isa::avx2) && !has(dnnl::cpu_isa::avx512_core);
+  return blocked ? memory::format_tag::nChw8c : memory::format_tag::nhwc;
 }
 
 memory::desc DescribeImages(int64_t batch, const Dims& dims) {

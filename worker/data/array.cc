@@ -48,7 +48,7 @@ void Convert(const char* __restrict bytes, float* __restrict values, size_t coun
   for (size_t i = 0; i < count; ++i) {
     std::array<char, sizeof(T)> raw;
     std::memcpy(raw.data(), bytes + i * sizeof(T), sizeof(T));
-    if constexpr (kSwap) std::ranges::reverse(raw);
+    if constexpr (kSwap && sizeof(T) > 1) std::ranges::reverse(raw);
     values[i] = hwy::ConvertScalarTo<float>(std::bit_cast<T>(raw));
   }
 }

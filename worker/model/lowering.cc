@@ -55,6 +55,20 @@ void PoolBeforeRelu(std::vector<Operation>& operations) {
   }
 }
 
+void FusePooling(const Device& device, std::vector<Operation>& operations) {
+  for (auto next = operations.begin() + 1; next < operations.end(); ++next) {
+    LayerSpec& conv = (next - 1)->spec;
+    const LayerSpec& pool = next->spec;
+    if (conv.kind == LayerKind::kConv2d && pool.kind == LayerKind::kMaxPool2d &&
+        device.FusesPooling(conv, pool)) {
+      conv.kind = LayerKind::kConv2dMaxPool2d;
+      conv.pool = pool.window;
+      conv.output = pool.output;
+      next = operations.erase(next) - 1;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Operation> Lower(const v1::Graph& graph, const Device& device) {
@@ -90,6 +104,7 @@ std::vector<Operation> Lower(const v1::Graph& graph, const Device& device) {
   }
   flatten();
   PoolBeforeRelu(operations);
+  FusePooling(device, operations);
 
   bool follows_parameters = false;
   for (Operation& operation : operations) {

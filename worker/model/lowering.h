@@ -15,8 +15,8 @@ struct Operation {
   std::optional<size_t> bias = std::nullopt;
 };
 
-// The operations that compute `graph` on `device`, from and to PyTorch's order. It drops and
-// reorders layers only where values and gradients stay the same.
+// The operations that compute `graph` on `device`, from and to PyTorch's order. It drops, reorders
+// and fuses layers only where values and gradients stay the same.
 std::vector<Operation> Lower(const v1::Graph& graph, const Device& device);
 
 }  // namespace accrual

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "common/shape.h"
 #include "common/status.h"
 
 namespace accrual {
@@ -39,6 +40,15 @@ Network::Network(const v1::Graph& graph, v1::Job::Loss loss, int64_t max_batch, 
     largest[i % 2] = std::max(largest[i % 2], outputs_[i].capacity());
   }
   for (const size_t bytes : largest) output_gradients_.emplace_back(cache, bytes);
+
+  for (int i = 0; i < graph.parameters_size(); ++i) {
+    const int64_t end = graph.parameters(i).offset() + ElementCount(graph.parameters(i).shape());
+    const int64_t next =
+        i + 1 < graph.parameters_size() ? graph.parameters(i + 1).offset() : graph.size();
+    gaps_.emplace_back(end, next - end);
+  }
+  // On a GPU, one launch for everything is cheaper than one for each gap.
+  if (!device.is_host()) gaps_ = {{0, graph.size()}};
 }
 
 absl::Status Network::Forward(const Step& step) {
@@ -61,12 +71,21 @@ absl::Status Network::Loss(const Step& step) {
 
 absl::Status Network::Backward(const Step& step) {
   ASSIGN_OR_RETURN(const auto* plan, Plan(step.batch));
+  RETURN_IF_ERROR(ClearGaps(*step.gradient));
   for (size_t i = plan->size(); i-- > 0;) {
     RETURN_IF_ERROR(Backward(step, i, (*plan)[i]));
     outputs_[i].Discard();
     OutputGradientOf(i).Discard();
     (*plan)[i].saved->Discard();
     if (!operations_[i].spec.input_gradient) break;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Network::ClearGaps(Buffer& gradient) {
+  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({gradient.Write()}));
+  for (const auto& [offset, count] : gaps_) {
+    RETURN_IF_ERROR(device_.Fill(0, gradient.data() + offset, count));
   }
   return absl::OkStatus();
 }

@@ -25,7 +25,7 @@ class Network {
     Buffer* targets = nullptr;
     Buffer* weights = nullptr;
     Buffer* totals = nullptr;  // A PassTotals.
-    // Both null unless training. `gradient` must already hold zeros between the parameters.
+    // Both null unless training.
     Buffer* arguments = nullptr;  // A StepArguments.
     Buffer* gradient = nullptr;
   };
@@ -47,6 +47,7 @@ class Network {
   };
 
   absl::StatusOr<const std::vector<PlannedLayer>*> Plan(int64_t batch);
+  absl::Status ClearGaps(Buffer& gradient);
   absl::Status Forward(const Step& step, size_t index, const PlannedLayer& planned);
   absl::Status Backward(const Step& step, size_t index, const PlannedLayer& planned);
 
@@ -60,7 +61,8 @@ class Network {
   BufferCache& cache_;
   const LossKind loss_;
   const std::vector<Operation> operations_;
-  std::vector<size_t> output_bytes_;  // For one example.
+  std::vector<std::pair<size_t, size_t>> gaps_;  // Between the parameters: offset and count.
+  std::vector<size_t> output_bytes_;             // For one example.
   std::deque<Buffer> outputs_;
   std::deque<Buffer> output_gradients_;
   std::unique_ptr<Buffer> workspace_;

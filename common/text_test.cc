@@ -1,0 +1,23 @@
+#include "common/text.h"
+
+#include <gtest/gtest.h>
+
+namespace accrual {
+namespace {
+
+TEST(TextTest, SuggestsOnlyWhatIsClose) {
+  const std::vector<std::string> keys = {"lr", "batch_size", "momentum"};
+  EXPECT_EQ(Suggest("Batch-Size", keys), "did you mean 'batch_size'?");
+  EXPECT_EQ(Suggest("batch", keys), "did you mean 'batch_size'?");
+  EXPECT_EQ(Suggest("xy", keys), "use one of: lr, batch_size, momentum");
+}
+
+TEST(TextTest, Formats) {
+  EXPECT_EQ(Printable("a\n\x1b[2Jé"), "a\\x0a\\x1b[2Jé");
+  EXPECT_EQ(FormatCount(1002003), "1,002,003");
+  EXPECT_EQ(FormatDuration(185), "3m05s");
+  EXPECT_EQ(FormatTable({{"±", "b"}, {"ccc", "d"}}), "±    b\nccc  d\n");
+}
+
+}  // namespace
+}  // namespace accrual

@@ -1,0 +1,48 @@
+// The tests that every device must pass. A device's test instantiates the suite.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace accrual {
+
+struct DeviceUnderTest {
+  std::string name;
+  std::function<std::unique_ptr<Device>()> make;
+  double product_tolerance = 1e-5;  // For convolutions and matrix products.
+};
+
+inline void PrintTo(const DeviceUnderTest& device, std::ostream* out) { *out << device.name; }
+
+class Conformance : public testing::TestWithParam<DeviceUnderTest> {
+ protected:
+  void SetUp() override;
+  void TearDown() override;
+
+  // Device memory that lives until the test ends. Output is full of NaN.
+  float* Input(const std::vector<float>& values);
+  float* Output(size_t count);
+  std::vector<float> Read(const float* values, size_t count);
+
+  // The same for images, in the device's layout.
+  float* InputImages(const std::vector<float>& values, int64_t batch, const Dims& dims);
+  std::vector<float> ReadImages(const float* values, int64_t batch, const Dims& dims);
+
+  // Compares both passes with the reference, twice, and the two runs bit for bit.
+  void CheckLayer(const LayerSpec& spec, bool ties = false);
+
+  std::unique_ptr<Device> device_;
+
+ private:
+  float* Relayout(LayerKind kind, const float* values, int64_t batch, const Dims& dims);
+
+  std::vector<void*> allocations_;
+};
+
+}  // namespace accrual

@@ -1,0 +1,169 @@
+#include "kernels/reference.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace accrual::reference {
+namespace {
+
+// Calls `visit(tap, index)` for each tap of the window that lies inside input channel `channel`.
+template <typename Visit>
+void ForEachTap(const LayerSpec& spec, int64_t example, int64_t channel, int64_t position,
+                Visit visit) {
+  const auto& [kernel, stride, padding] = spec.window;
+  const Dims& in = spec.input;
+  for (int64_t tap = 0; tap < int64_t{kernel.height} * kernel.width; ++tap) {
+    const int64_t row =
+        position / spec.output.width * stride.height - padding.height + tap / kernel.width;
+    const int64_t column =
+        position % spec.output.width * stride.width - padding.width + tap % kernel.width;
+    if (row >= 0 && row < in.height && column >= 0 && column < in.width) {
+      visit(tap, ((example * in.channels + channel) * in.height + row) * in.width + column);
+    }
+  }
+}
+
+}  // namespace
+
+std::array<LayerSpec, 2> Unfuse(const LayerSpec& fused) {
+  const auto& [kernel, stride, padding] = fused.window;
+  LayerSpec conv = fused;
+  conv.kind = LayerKind::kConv2d;
+  conv.output.height =
+      (fused.input.height + 2L * padding.height - kernel.height) / stride.height + 1;
+  conv.output.width = (fused.input.width + 2L * padding.width - kernel.width) / stride.width + 1;
+  return {conv, {LayerKind::kMaxPool2d, fused.batch, conv.output, fused.output, fused.pool}};
+}
+
+LayerResult RunLayer(const LayerSpec& spec, const Values& x, const Values& weight,
+                     const Values& bias, const Values& dy, uint64_t seed) {
+  if (spec.kind == LayerKind::kConv2dMaxPool2d) {
+    const auto [conv, pool] = Unfuse(spec);
+    const Values middle =
+        RunLayer(conv, x, weight, bias, Values(spec.batch * conv.output.count()), seed).y;
+    const LayerResult pooled = RunLayer(pool, middle, {}, {}, dy, seed);
+    LayerResult result = RunLayer(conv, x, weight, bias, pooled.dx, seed);
+    result.y = pooled.y;
+    return result;
+  }
+
+  LayerResult result{Values(dy.size()), Values(x.size()), Values(weight.size()),
+                     Values(bias.size())};
+  const int64_t positions = spec.output.height * spec.output.width;
+  const int64_t taps = int64_t{spec.window.kernel.height} * spec.window.kernel.width;
+  for (int64_t out = 0; out < std::ssize(dy); ++out) {
+    const int64_t example = out / spec.output.count();
+    const int64_t channel = out / positions % spec.output.channels;
+    // Given the inputs, each layer is linear in them: y[out] is a sum of factor * x[in].
+    const auto term = [&](double factor, int64_t in) {
+      result.y[out] += factor * x[in];
+      result.dx[in] += factor * dy[out];
+    };
+    const auto weighted = [&](int64_t index, int64_t in) {
+      term(weight[index], in);
+      result.dweight[index] += x[in] * dy[out];
+    };
+    std::vector<int64_t> window;
+    switch (spec.kind) {
+      case LayerKind::kConv2d:
+        for (int64_t c = 0; c < spec.input.channels; ++c) {
+          ForEachTap(spec, example, c, out % positions, [&](int64_t tap, int64_t in) {
+            weighted((channel * spec.input.channels + c) * taps + tap, in);
+          });
+        }
+        break;
+      case LayerKind::kLinear:
+        for (int64_t c = 0; c < spec.input.channels; ++c) {
+          weighted(channel * spec.input.channels + c, example * spec.input.channels + c);
+        }
+        break;
+      case LayerKind::kMaxPool2d:
+      case LayerKind::kAvgPool2d:
+        ForEachTap(spec, example, channel, out % positions,
+                   [&](int64_t, int64_t in) { window.push_back(in); });
+        if (spec.kind == LayerKind::kMaxPool2d) {
+          term(1, std::ranges::max(window, {}, [&](int64_t in) { return x[in]; }));
+          break;
+        }
+        for (const int64_t in : window) {
+          term(1 / static_cast<double>(spec.count_include_pad ? taps : std::ssize(window)), in);
+        }
+        break;
+      case LayerKind::kRelu:
+        term(x[out] > 0 ? 1 : 0, out);
+        break;
+      case LayerKind::kDropout:
+        if (DropoutKeeps(seed, spec.random_stream, out, spec.drop_probability)) {
+          term(1 / (1 - double{spec.drop_probability}), out);
+        }
+        break;
+      default:
+        term(1, out);
+    }
+    if (spec.bias) {
+      result.y[out] += bias[channel];
+      result.dbias[channel] += dy[out];
+    }
+  }
+  return result;
+}
+
+double Loss(const LossSpec& spec, const Values& outputs, const Values& targets) {
+  const auto n = static_cast<double>(spec.outputs);
+  double sum = 0;
+  for (int64_t row = 0; row < spec.batch; ++row) {
+    const double* x = &outputs[row * spec.outputs];
+    const double* y = &targets[row * spec.targets()];
+    double partition = 0;
+    for (int64_t i = 0; i < spec.outputs; ++i) {
+      partition += std::exp(x[i]);
+      if (spec.kind == LossKind::kMse) sum += std::pow(x[i] - y[i], 2) / n;
+      if (spec.kind == LossKind::kBceWithLogits) {
+        sum +=
+            (y[i] * std::log(1 + std::exp(-x[i])) + (1 - y[i]) * std::log(1 + std::exp(x[i]))) / n;
+      }
+    }
+    if (spec.kind == LossKind::kCrossEntropy) sum += std::log(partition) - x[std::lround(*y)];
+  }
+  return sum;
+}
+
+double Optimizer::Step(double weight, double gradient) {
+  ++t_;
+  const bool decoupled = o_.type() == v1::Optimizer::ADAMW;
+  const double g = decoupled ? gradient : gradient + o_.weight_decay() * weight;
+  if (decoupled) weight *= 1 - o_.lr() * o_.weight_decay();
+  switch (o_.type()) {
+    case v1::Optimizer::SGD:
+      if (o_.momentum() == 0) return weight - o_.lr() * g;
+      first_ = t_ == 1 ? g : o_.momentum() * first_ + (1 - o_.dampening()) * g;
+      return weight - o_.lr() * (o_.nesterov() ? g + o_.momentum() * first_ : first_);
+    case v1::Optimizer::ADAGRAD:
+      second_ += g * g;
+      return weight -
+             o_.lr() / (1 + (t_ - 1) * o_.lr_decay()) * g / (std::sqrt(second_) + o_.eps());
+    case v1::Optimizer::RMSPROP:
+      second_ = std::lerp(g * g, second_, o_.alpha());
+      if (o_.centered()) mean_ = std::lerp(g, mean_, o_.alpha());
+      first_ = o_.momentum() * first_ + g / (std::sqrt(second_ - mean_ * mean_) + o_.eps());
+      return weight - o_.lr() * first_;
+    default:
+      first_ = std::lerp(g, first_, o_.betas(0));
+      second_ = std::lerp(g * g, second_, o_.betas(1));
+      return weight - o_.lr() * first_ / (1 - std::pow(o_.betas(0), t_)) /
+                          (std::sqrt(second_ / (1 - std::pow(o_.betas(1), t_))) + o_.eps());
+  }
+}
+
+double RelativeError(const std::vector<float>& actual, const Values& expected) {
+  if (actual.size() != expected.size()) return INFINITY;
+  double error = 0;
+  double norm = 1e-60;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    norm += std::pow(expected[i], 2);
+  }
+  return std::isnan(error) ? INFINITY : std::sqrt(error / norm);
+}
+
+}  // namespace accrual::reference
