@@ -64,6 +64,7 @@ def run_accrual(model: str) -> Measurement:
         command = [BINARY, "train", str(ROOT / "examples" / f"{JOBS[model]}.yaml"), "--out", out]
         command += ["--workers=2", "--lanes=1", "--threads=1", "--device=cpu"]
         command += ["--set=training.epochs=1", "--set=schedule=null", "--set=data.validation=null"]
+        command += ["--set=optimizer.clip_norm=null"]
         started = time.time()
         _, memory = run_watched(command)
         speed = json.loads(Path(out, "summary.json").read_text())["examples_per_second"]

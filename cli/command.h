@@ -22,5 +22,6 @@ Command AddCheck(CLI::App& app);
 Command AddEval(CLI::App& app);
 Command AddPredict(CLI::App& app);
 Command AddCompare(CLI::App& app);
+Command AddDevices(CLI::App& app);
 
 }  // namespace accrual

@@ -94,6 +94,7 @@ std::vector<RunGroup> GroupRuns(const std::vector<RunReport>& reports,
   for (const RunReport& report : reports) {
     Keys keys = ResultKeys(report.job);
     keys.erase("seed");
+    keys["data"] = report.data_fingerprint;
     auto group = std::ranges::find(all, keys, &Members::keys);
     if (group == all.end()) group = all.insert(group, {keys, {}});
     group->reports.push_back(&report);

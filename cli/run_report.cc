@@ -53,6 +53,7 @@ absl::StatusOr<RunReport> ReadRunReport(const std::filesystem::path& folder) {
   report.job = file.job;
   RETURN_IF_ERROR(ReadObjects(folder / kSummaryFile, false, [&](const Json& summary) {
     summary.at("status").get_to(report.status);
+    summary.at("data_fingerprint").get_to(report.data_fingerprint);
     summary.at("examples").get_to(report.examples);
     summary.at("updates").get_to(report.updates);
     summary.at("examples_per_second").get_to(report.examples_per_second);

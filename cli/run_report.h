@@ -21,6 +21,7 @@ struct RunReport {
   std::filesystem::path folder;
   v1::Job job;
   std::string status;
+  std::string data_fingerprint;
   int64_t examples = 0;
   int64_t updates = 0;
   std::optional<double> train_loss;

@@ -41,6 +41,16 @@ absl::Status ResolveSlots(const Flags& flags, const RunFolder& folder, v1::Job& 
   return absl::OkStatus();
 }
 
+absl::Status WriteAddressFile(const std::filesystem::path& path, const std::string& line) {
+  std::error_code ignored;
+  if (!std::filesystem::is_other(path, ignored) && !std::filesystem::is_symlink(path, ignored)) {
+    return WriteFile(path, {line});
+  }
+  // A link, a pipe or a terminal is written through, not replaced.
+  const FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+  return file.valid() ? WriteAll(file, line, path) : FileError(path, "open it");
+}
+
 absl::Status Announce(Address address, const Flags& flags) {
   spdlog::info("listening on {}", address.ToString());
   if (!address.host.starts_with("127.") && address.host != "localhost" && address.host != "[::1]") {
@@ -48,15 +58,7 @@ absl::Status Announce(Address address, const Flags& flags) {
   }
   if (flags.address_file.empty()) return absl::OkStatus();
   if (address.host == "0.0.0.0" || address.host == "[::]") address.host = HostName();
-  const std::string line = address.ToString() + "\n";
-  std::error_code ignored;
-  if (!std::filesystem::is_other(flags.address_file, ignored)) {
-    return WriteFile(flags.address_file, {line});
-  }
-  // A pipe or a terminal cannot be replaced.
-  const FileDescriptor file(open(flags.address_file.c_str(), O_WRONLY | O_CLOEXEC));
-  if (!file.valid()) return FileError(flags.address_file, "open it");
-  return WriteAll(file, line, flags.address_file);
+  return WriteAddressFile(flags.address_file, address.ToString() + "\n");
 }
 
 absl::Status Serve(const Flags& flags, const Address& address, CheckedJob& job,
@@ -66,9 +68,14 @@ absl::Status Serve(const Flags& flags, const Address& address, CheckedJob& job,
   const auto clock = [start = std::chrono::steady_clock::now()] {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
+  const auto on_progress = [&, started = false](const Progress& progress) mutable {
+    // From now on, `train` can do without a worker. It learns so where it learnt the address.
+    if (flags.supervised && !std::exchange(started, true))
+      WriteAddressFile(flags.address_file, "started\n").IgnoreError();
+    console.ShowProgress(progress);
+  };
   Coordinator coordinator(job.file.job, job.graph, std::move(job.weights), folder,
-                          {flags.min_workers, clock,
-                           [&](const Progress& progress) { console.ShowProgress(progress); }});
+                          {flags.min_workers, clock, on_progress});
   return coordinator.Run(events);
 }
 

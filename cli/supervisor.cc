@@ -5,6 +5,7 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstring>
@@ -19,9 +20,8 @@ namespace accrual {
 namespace {
 
 constexpr int kMaxRestarts = 3;  // Of each worker.
+constexpr int kWorkerGraceMs = 5'000;
 constexpr int kServerGraceMs = 30'000;
-// Above those that shells hand out, since the job itself may come through one.
-constexpr int kAddressDescriptor = 200;
 
 std::string DescribeEnd(const Child& child) {
   return child.result() < 0 ? absl::StrCat("was killed (", strsignal(-child.result()), ")")
@@ -53,12 +53,17 @@ class Supervisor {
         Stop(absl::CancelledError(kInterrupted));
       }
       if (watched[1].revents != 0) {
-        for (const std::string& address : server_.ReadLines()) StartWorkers(address);
+        // Its address, and then a line once all of the workers have joined.
+        for (const std::string& line : server_.ReadLines()) {
+          server_started_ = !address_.empty();
+          if (!server_started_) StartWorkers(line);
+        }
       }
       for (size_t i = 2; i < watched.size() && server_.running(); ++i) {
         if (watched[i].revents != 0) OnWorkerOutput(i - 2);
       }
     }
+    if (server_.result() >= 0) AwaitWorkers();
     if (server_.result() == kExitDone) return absl::OkStatus();
     if (stop_) return *stop_;
     if (server_.result() == kExitInterrupted) return absl::CancelledError(kInterrupted);
@@ -94,20 +99,42 @@ class Supervisor {
 
   void OnWorkerOutput(size_t index) {
     Worker& worker = workers_[index];
-    // All workers tend to say the same, such as that a file is missing.
-    for (const std::string& line : worker.child.ReadLines()) {
-      if (!stop_ && lines_shown_.insert(line).second) console_.WriteLine(line);
-    }
+    Relay(worker);
     if (worker.child.running() || worker.child.result() == kExitDone || stop_) return;
     if (worker.child.result() == kExitBadInput) return Stop(StatusOfExitCode(kExitBadInput));
     if (worker.restarts++ == kMaxRestarts) {
-      return Stop(absl::InternalError(absl::StrCat("a worker ", DescribeEnd(worker.child),
-                                                   " after ", kMaxRestarts, " restarts")));
+      const std::string news = absl::StrCat("a worker ", DescribeEnd(worker.child), " after ",
+                                            kMaxRestarts, " restarts");
+      if (std::ranges::none_of(workers_,
+                               [](const Worker& other) { return other.child.running(); }) ||
+          !server_started_) {
+        return Stop(absl::InternalError(news));
+      }
+      return spdlog::warn("{}; the others go on", news);
     }
     spdlog::warn("a worker {}; starting another", DescribeEnd(worker.child));
     absl::StatusOr<Child> child = StartWorker(index);
     if (!child.ok()) return Stop(child.status());
     worker.child = *std::move(child);
+  }
+
+  // Those that have joined were told of the end, and get a moment to release their GPUs. One that
+  // is still starting would wait for the server in vain.
+  void AwaitWorkers() {
+    for (Worker& worker : workers_) {
+      while (server_started_ && worker.restarts == 0 && worker.child.running()) {
+        pollfd watched = {worker.child.pipe().get(), POLLIN, 0};
+        if (TEMP_FAILURE_RETRY(poll(&watched, 1, kWorkerGraceMs)) == 0) return;
+        Relay(worker);
+      }
+    }
+  }
+
+  // All workers tend to say the same, such as that a file is missing.
+  void Relay(Worker& worker) {
+    for (const std::string& line : worker.child.ReadLines()) {
+      if (!stop_ && lines_shown_.insert(line).second) console_.WriteLine(line);
+    }
   }
 
   void Stop(const absl::Status& reason) {
@@ -122,6 +149,7 @@ class Supervisor {
   const FileDescriptor& signals_;
   Console& console_;
   std::string address_;
+  bool server_started_ = false;
   std::vector<Worker> workers_;
   std::set<std::string> lines_shown_;
   std::chrono::steady_clock::time_point stopped_at_;
@@ -134,11 +162,14 @@ absl::Status Supervise(std::vector<std::string> server,
                        const std::vector<std::vector<std::string>>& workers, Console& console) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the children's exit codes would be lost.
   const FileDescriptor signals = CatchStopSignals();
+  // A number that is free, since the job itself may come through an inherited descriptor. The
+  // child has no use for this one.
+  const int address_descriptor = signals.get();
   server.insert(server.begin(),
                 {"server", "--supervised", "--listen=127.0.0.1:0",
                  absl::StrCat("--min-workers=", workers.size()),
-                 absl::StrCat("--address-file=/proc/self/fd/", kAddressDescriptor)});
-  ASSIGN_OR_RETURN(Child child, Child::Start(server, kAddressDescriptor));
+                 absl::StrCat("--address-file=/proc/self/fd/", address_descriptor)});
+  ASSIGN_OR_RETURN(Child child, Child::Start(server, address_descriptor));
   return Supervisor(std::move(child), workers, signals, console).Run();
 }
 

@@ -1,10 +1,9 @@
-#include <algorithm>
+#include <absl/strings/str_replace.h>
 
 #include "cli/command.h"
 #include "cli/device_flags.h"
 #include "cli/job_flags.h"
 #include "cli/supervisor.h"
-#include "common/host.h"
 #include "common/status.h"
 
 namespace accrual {
@@ -25,17 +24,22 @@ absl::Status Run(const Flags& flags, Console& console) {
   if (flags.servers != 1) return BadInput("--servers: this release runs one server; leave it out");
   std::vector<std::string> server;
   for (const std::string& value : flags.job.overrides) server.push_back("--set=" + value);
+  if (flags.data_root) {
+    // Through the job, so that the run's folder remembers it. Quoted for YAML.
+    std::error_code ignored;
+    const std::string root = std::filesystem::absolute(*flags.data_root, ignored);
+    server.push_back(
+        absl::StrCat("--set=data.root='", absl::StrReplaceAll(root, {{"'", "''"}}), "'"));
+  }
   if (!flags.out.empty()) server.push_back("--out=" + flags.out);
   if (flags.overwrite) server.emplace_back("--overwrite");
   server.insert(server.end(), {"--", flags.job.path});
 
-  // The workers share this host's cores.
-  const int lanes = UsableCpus() / flags.device.threads;
   std::vector<std::vector<std::string>> workers(flags.workers, flags.device.ToArguments());
   for (int i = 0; i < flags.workers; ++i) {
-    const int share = lanes / flags.workers + (i < lanes % flags.workers ? 1 : 0);
-    workers[i].push_back(absl::StrCat("--lanes=", flags.lanes.value_or(std::max(1, share))));
-    if (flags.data_root) workers[i].push_back("--data-root=" + flags.data_root->string());
+    workers[i].insert(workers[i].end(),
+                      {absl::StrCat("--index=", i), absl::StrCat("--of=", flags.workers)});
+    if (flags.lanes) workers[i].push_back(absl::StrCat("--lanes=", *flags.lanes));
   }
   return Supervise(server, workers, console);
 }

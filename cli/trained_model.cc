@@ -1,8 +1,8 @@
 #include "cli/trained_model.h"
 
-#include <algorithm>
 #include <numeric>
 
+#include "cli/open_hardware.h"
 #include "common/safetensors.h"
 #include "common/status.h"
 #include "server/run_folder.h"
@@ -33,15 +33,14 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
 absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,
                             const Dataset& dataset,
                             const std::function<absl::Status(Replica&, Buffer&)>& pass) {
-  ASSIGN_OR_RETURN(const auto devices, OpenDevices(flags.device, 1));
-  Device& device = *devices.front();
+  ASSIGN_OR_RETURN(const Hardware hardware,
+                   OpenHardware(flags.device, {.lanes = 1, .one_gpu = true}));
+  Device& device = *hardware.devices.front();
   RETURN_IF_ERROR(device.BindThread());
   std::vector<uint32_t> rows(dataset.rows());
   std::iota(rows.begin(), rows.end(), 0);
-  BufferCache cache(device, {});
-  Replica replica(model.job, model.graph, dataset,
-                  std::min<int64_t>(model.job.training().batch_size(), dataset.rows()), device,
-                  cache);
+  BufferCache cache(device, hardware.cache);
+  Replica replica(model.job, model.graph, {&dataset}, device, cache);
   Buffer weights(cache, model.weights.span().size_bytes());
   RETURN_IF_ERROR(weights.Borrow(model.weights.data(), weights.capacity()));
   RETURN_IF_ERROR(replica.Prepare(dataset, rows));

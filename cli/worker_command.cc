@@ -4,6 +4,8 @@
 
 #include "cli/command.h"
 #include "cli/device_flags.h"
+#include "cli/open_hardware.h"
+#include "cli/watchdog.h"
 #include "common/host.h"
 #include "common/status.h"
 #include "worker/connection.h"
@@ -15,7 +17,7 @@ namespace {
 struct Flags {
   ServerLocation server;
   DeviceFlags device;
-  std::optional<int> lanes;
+  HardwareShare share;
   std::optional<std::filesystem::path> data_root;
   double connect_timeout = 600;
   // Set by `train`, whose server tells the user all about the job and its end.
@@ -26,12 +28,17 @@ absl::Status Run(const Flags& flags) {
   if (flags.server.address.empty() == flags.server.address_file.empty()) {
     return BadInput("give either --server HOST:PORT or --server-file FILE");
   }
+  // Before the hardware, so that it also watches over the hardware's clean-up.
+  Watchdog watchdog;
+  HardwareShare share = flags.share;
+  share.on_failure = [&](const absl::Status& failure) { watchdog.Arm(failure); };
+  ASSIGN_OR_RETURN(const Hardware hardware, OpenHardware(flags.device, share));
   if (flags.supervised) spdlog::set_level(spdlog::level::warn);
-  ASSIGN_OR_RETURN(const auto devices, OpenDevices(flags.device, flags.lanes));
   ASSIGN_OR_RETURN(const auto connection,
                    Connect(flags.server, std::chrono::duration<double>(flags.connect_timeout)));
-  const absl::Status status = RunWorker(
-      *connection, devices, {absl::StrCat(HostName(), ":", getpid()), flags.data_root, {}});
+  const absl::Status status =
+      RunWorker(*connection, hardware,
+                {absl::StrCat(HostName(), ":", getpid()), flags.data_root, share.on_failure});
   if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();
   if (status.ok()) spdlog::info("the job has finished");
   return status;
@@ -48,7 +55,8 @@ Command AddWorker(CLI::App& app) {
       ->type_name("FILE");
   flags->device.AddTo(*command);
   command
-      ->add_option("--lanes", flags->lanes, "Assignments at once (default: usable cores / threads)")
+      ->add_option("--lanes", flags->share.lanes,
+                   "Assignments at once (default: one a GPU, or cores / threads)")
       ->check(CLI::Range(1, 4096));
   AddDataRootFlag(*command, flags->data_root);
   command
@@ -56,6 +64,8 @@ Command AddWorker(CLI::App& app) {
       ->type_name("SECONDS")
       ->check(CLI::Range(0, 1'000'000'000).description(""))
       ->capture_default_str();
+  command->add_option("--index", flags->share.index)->group("");
+  command->add_option("--of", flags->share.of)->group("");
   command->add_flag("--supervised", flags->supervised)->group("");
   return {command, [flags](Console&) { return Run(*flags); }};
 }

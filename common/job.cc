@@ -33,6 +33,45 @@ void SetToDefault(const Field* field, Message& message) {
   }
 }
 
+// The defaults that depend on the optimizer's type.
+void FillTypeDefaults(v1::Optimizer& optimizer) {
+  v1::Optimizer defaults;
+  defaults.set_lr(1e-3);
+  defaults.set_weight_decay(0);
+  switch (optimizer.type()) {
+    case v1::Optimizer::SGD:
+      break;
+    case v1::Optimizer::ADAMW:
+      defaults.set_weight_decay(1e-2);
+      [[fallthrough]];
+    case v1::Optimizer::ADAM:
+      defaults.set_eps(1e-8);
+      break;
+    case v1::Optimizer::ADAGRAD:
+    case v1::Optimizer::RMSPROP:
+      defaults.set_lr(1e-2);
+      defaults.set_eps(optimizer.type() == v1::Optimizer::ADAGRAD ? 1e-10 : 1e-8);
+      break;
+    case v1::Optimizer::MUON:
+      defaults.set_weight_decay(0.1);
+      defaults.set_eps(1e-7);
+      defaults.set_momentum(0.95);
+      defaults.set_nesterov(true);
+      defaults.set_adamw_lr(optimizer.has_lr() ? optimizer.lr() : defaults.lr());
+      if (optimizer.ns_coefficients().empty()) {
+        for (const double value : {3.4445, -4.775, 2.0315}) defaults.add_ns_coefficients(value);
+      }
+      break;
+  }
+  const v1::Optimizer::Type type = optimizer.type();
+  if (optimizer.betas().empty() && (type == v1::Optimizer::ADAM || type == v1::Optimizer::ADAMW ||
+                                    type == v1::Optimizer::MUON)) {
+    for (const double value : {0.9, 0.999}) defaults.add_betas(value);
+  }
+  defaults.MergeFrom(optimizer);
+  optimizer = defaults;
+}
+
 class Resolver {
  public:
   explicit Resolver(JobFile& file) : file_(file), job_(file.job) {}
@@ -42,18 +81,21 @@ class Resolver {
     if (job_.name().find('/') != std::string::npos || job_.name() == "." || job_.name() == "..") {
       return Error("name", "names the run's folder, so it cannot hold '/' or be '.' or '..'");
     }
-    RETURN_IF_ERROR(ResolveRoot(path));
-    if (job_.training().require_exact() && job_.training().consistency() == v1::Training::ASP) {
-      return Error("training.require_exact", "cannot hold under asp; use bsp, or remove it");
+    RETURN_IF_ERROR(ResolveFolder(path));
+    const v1::Training& training = job_.training();
+    if (training.require_exact() &&
+        (training.consistency() == v1::Training::ASP || !training.deterministic())) {
+      return Error("training.require_exact",
+                   "cannot hold under asp or `deterministic: false`; remove one of them");
     }
     ResolveTraining();
     InheritLocalOptimizer();
     job_.mutable_schedule();
+    FillTypeDefaults(*job_.mutable_optimizer());
+    if (job_.has_local_optimizer()) FillTypeDefaults(*job_.mutable_local_optimizer());
     FillDefaults(job_, "");
-    RETURN_IF_ERROR(ResolveOptimizer(*job_.mutable_optimizer(), "optimizer"));
-    if (job_.has_local_optimizer()) {
-      RETURN_IF_ERROR(ResolveOptimizer(*job_.mutable_local_optimizer(), "local_optimizer"));
-    }
+    RETURN_IF_ERROR(CheckOptimizer(job_.optimizer(), "optimizer"));
+    RETURN_IF_ERROR(CheckOptimizer(job_.local_optimizer(), "local_optimizer"));
     RETURN_IF_ERROR(CheckSchedule());
     RETURN_IF_ERROR(CheckChannels("data.mean", job_.data().mean_size()));
     RETURN_IF_ERROR(CheckChannels("data.std", job_.data().std_size()));
@@ -72,14 +114,12 @@ class Resolver {
     file_.warnings.push_back(absl::StrCat(file_.locations.Describe(key), ": ", parts...));
   }
 
-  // Workers expand variables in the root themselves.
-  absl::Status ResolveRoot(const std::filesystem::path& path) {
-    const std::string& root = job_.data().root();
-    if (root.starts_with("${") || root.starts_with("~/")) return absl::OkStatus();
+  absl::Status ResolveFolder(const std::filesystem::path& path) {
     std::error_code error;
-    const std::filesystem::path absolute = std::filesystem::absolute(path, error);
+    const std::filesystem::path folder = std::filesystem::weakly_canonical(
+        std::filesystem::absolute(path, error).parent_path() / job_.folder(), error);
     if (error) return BadInput(path.string(), ": ", error.message());
-    job_.mutable_data()->set_root((absolute.parent_path() / root).lexically_normal().string());
+    job_.set_folder((folder / "").string());
     return absl::OkStatus();
   }
 
@@ -116,6 +156,7 @@ class Resolver {
     }
     v1::Optimizer local = job_.optimizer();
     if (job_.local_optimizer().betas_size() > 0) local.clear_betas();
+    if (job_.local_optimizer().ns_coefficients_size() > 0) local.clear_ns_coefficients();
     local.MergeFrom(job_.local_optimizer());
     *job_.mutable_local_optimizer() = local;
   }
@@ -148,22 +189,13 @@ class Resolver {
     }
   }
 
-  absl::Status ResolveOptimizer(v1::Optimizer& optimizer, const std::string& key) const {
-    const v1::Optimizer::Type type = optimizer.type();
-    const bool adam = type == v1::Optimizer::ADAM || type == v1::Optimizer::ADAMW;
-    if (!optimizer.has_lr()) optimizer.set_lr(adam || type == v1::Optimizer::SGD ? 1e-3 : 1e-2);
-    if (!optimizer.has_weight_decay()) {
-      optimizer.set_weight_decay(type == v1::Optimizer::ADAMW ? 1e-2 : 0);
-    }
-    if (!optimizer.has_eps() && type != v1::Optimizer::SGD) {
-      optimizer.set_eps(type == v1::Optimizer::ADAGRAD ? 1e-10 : 1e-8);
-    }
-    if (adam && optimizer.betas().empty()) {
-      optimizer.add_betas(0.9);
-      optimizer.add_betas(0.999);
-    }
+  absl::Status CheckOptimizer(const v1::Optimizer& optimizer, const std::string& key) const {
     if (optimizer.betas_size() == 1) {
       return Error(key + ".betas", "needs two values, as in [0.9, 0.999]");
+    }
+    if (optimizer.type() == v1::Optimizer::MUON) {
+      if (optimizer.ns_coefficients_size() == 3) return absl::OkStatus();
+      return Error(key + ".ns_coefficients", "needs three values");
     }
     if (optimizer.nesterov() && (optimizer.momentum() == 0 || optimizer.dampening() != 0)) {
       return Error(key + ".nesterov", "needs a momentum above 0, and no dampening");
@@ -191,7 +223,9 @@ class Resolver {
 
   void WarnOfPoorSettings() {
     const v1::Training& training = job_.training();
-    const double momentum = job_.optimizer().momentum();
+    // Muon's steps do not grow with its momentum.
+    const double momentum =
+        job_.optimizer().type() == v1::Optimizer::MUON ? 0 : job_.optimizer().momentum();
     const bool long_pass = training.push_every() == 0 || training.push_every() >= 8;
     if (long_pass && training.push() == v1::Training::GRADIENTS && momentum > 0.6) {
       Warn("optimizer.momentum", "long passes of pushed gradients train badly under momentum ",

@@ -23,7 +23,7 @@ absl::StatusOr<JobFile> Edit(std::string_view from, std::string_view to) {
 TEST(JobTest, FillsInDefaults) {
   const JobFile file = ValueOf(Set({"optimizer={type: adamw}"}));
   EXPECT_EQ(file.job.name(), "small");
-  EXPECT_EQ(file.job.data().root(), "/jobs/");
+  EXPECT_EQ(file.job.folder(), "/jobs/");
   EXPECT_EQ(file.job.optimizer().lr(), 1e-3);
   EXPECT_EQ(file.job.optimizer().weight_decay(), 1e-2);
   EXPECT_THAT(file.job.optimizer().betas(), ElementsAre(0.9, 0.999));

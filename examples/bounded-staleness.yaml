@@ -28,5 +28,5 @@ training:
   slots: 4
   consistency: asp
   max_staleness: 1
-optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+optimizer: {type: sgd, lr: 0.05, momentum: 0.9, clip_norm: 2}
 schedule: {type: cosine, warmup_epochs: 0.1}

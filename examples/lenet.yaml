@@ -25,5 +25,5 @@ training:
   epochs: 3
   batch_size: 64
   slots: 2
-optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+optimizer: {type: sgd, lr: 0.05, momentum: 0.9, clip_norm: 2}
 schedule: {type: cosine, warmup_epochs: 0.1}

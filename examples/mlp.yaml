@@ -20,5 +20,5 @@ training:
   epochs: 5
   batch_size: 64
   slots: 2
-optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+optimizer: {type: sgd, lr: 0.05, momentum: 0.9, clip_norm: 2}
 schedule: {type: cosine, warmup_epochs: 0.1}

@@ -29,5 +29,5 @@ training:
   push_every: 32
   push: delta
 optimizer: {type: sgd, lr: 1}
-local_optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+local_optimizer: {type: sgd, lr: 0.05, momentum: 0.9, clip_norm: 2}
 schedule: {type: cosine, warmup_epochs: 0.1}

@@ -27,5 +27,5 @@ training:
   batch_size: 64
   slots: 4
   accrue: false
-optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+optimizer: {type: sgd, lr: 0.05, momentum: 0.9, clip_norm: 2}
 schedule: {type: cosine, warmup_epochs: 0.1}

@@ -26,5 +26,6 @@ training:
   epochs: 5
   batch_size: 64
   slots: 2
-optimizer: {type: sgd, lr: 0.05, momentum: 0.9}
+# Without clipping, the loss can spike as it leaves its first plateau, and kill every ReLU.
+optimizer: {type: sgd, lr: 0.05, momentum: 0.9, clip_norm: 2}
 schedule: {type: cosine, warmup_epochs: 0.1}

@@ -3,6 +3,7 @@
 #include <absl/log/absl_check.h>
 
 #include <algorithm>
+#include <cstring>
 #include <tuple>
 
 #include "common/status.h"
@@ -51,12 +52,19 @@ absl::Status Buffer::Release() { return Lend(nullptr); }
 
 absl::StatusOr<const void*> Buffer::ReadOnHost() {
   ABSL_CHECK(host_valid_ || device_valid_) << "the buffer has no content";
-  if (!host_valid_ && !cache_.single_copy_) {
-    RETURN_IF_ERROR(cache_.memory_.Download(device_, HostCopy(), content_bytes_));
-    cache_.stats_.bytes_downloaded += content_bytes_;
-  }
+  if (!host_valid_ && !cache_.single_copy_) RETURN_IF_ERROR(CopyTo(HostCopy()));
   host_valid_ = true;
   return HostCopy();
+}
+
+absl::Status Buffer::CopyTo(void* host) {
+  ABSL_CHECK(host_valid_ || device_valid_) << "the buffer has no content";
+  if (host_valid_ || cache_.single_copy_) {
+    std::memcpy(host, HostCopy(), content_bytes_);
+    return absl::OkStatus();
+  }
+  cache_.stats_.bytes_downloaded += content_bytes_;
+  return cache_.memory_.Download(device_, host, content_bytes_);
 }
 
 void* Buffer::PinnedAddress() const {
@@ -104,7 +112,21 @@ absl::StatusOr<Pins> BufferCache::Pin(absl::Span<const Use> uses) {
   return pins;
 }
 
-absl::Status BufferCache::Prefetch(Buffer& buffer) { return Load(buffer, /*needs_content=*/true); }
+size_t BufferCache::Footprint(absl::Span<const Use> uses) {
+  size_t bytes = 0;
+  for (auto use = uses.begin(); use != uses.end(); ++use) {
+    if (use->buffer != nullptr &&
+        std::ranges::find(uses.begin(), use, use->buffer, &Use::buffer) == use) {
+      bytes += Footprint(use->buffer->capacity_);
+    }
+  }
+  return bytes;
+}
+
+absl::Status BufferCache::Prefetch(Buffer& buffer) {
+  const bool evicts = !buffer.resident() && Footprint(buffer.capacity_) > budget() - held_bytes_;
+  return buffer.capacity_ == 0 || evicts ? absl::OkStatus() : Load(buffer, /*needs_content=*/true);
+}
 
 absl::Status BufferCache::Load(Buffer& buffer, bool needs_content) {
   ABSL_CHECK(!needs_content || buffer.host_valid_ || buffer.device_valid_)
@@ -193,6 +215,7 @@ void BufferCache::Unload(Buffer& buffer) {
   void* memory = std::exchange(buffer.device_, nullptr);
   buffer.device_valid_ = false;
   std::erase(resident_, &buffer);
+  ++generation_;
   if (options_.eager_free) {
     Free(memory, Footprint(buffer.capacity_));
   } else {

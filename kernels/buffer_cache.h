@@ -82,6 +82,8 @@ class Buffer {
 
   // Brings the host copy up to date, and returns it.
   absl::StatusOr<const void*> ReadOnHost();
+  // Copies the content straight to the caller's memory.
+  absl::Status CopyTo(void* host);
 
  private:
   friend class BufferCache;
@@ -137,15 +139,23 @@ class BufferCache {
   // kResourceExhausted if they do not fit beside those already pinned.
   absl::StatusOr<Pins> Pin(absl::Span<const Use> uses);
 
-  // Starts the upload that the next Pin would need, so that it runs beside earlier operations.
+  // Starts the upload that the next Pin would need, so that it runs beside the operations in
+  // between. Does nothing if it would have to evict.
   absl::Status Prefetch(Buffer& buffer);
 
   // What a buffer of this capacity counts against the budget.
   static size_t Footprint(size_t capacity) { return (capacity + 255) / 256 * 256; }
 
+  // What pinning these would count against it.
+  static size_t Footprint(absl::Span<const Use> uses);
+
   size_t budget() const { return options_.budget.value_or(SIZE_MAX); }
   size_t held_bytes() const { return held_bytes_; }
-  const CacheStats& stats() const { return stats_; }
+  bool single_copy() const { return single_copy_; }
+  // Changes whenever a buffer loses its address.
+  uint64_t generation() const { return generation_; }
+  // The counts start again from zero, and the peak stays.
+  CacheStats TakeStats() { return std::exchange(stats_, {.peak_bytes = stats_.peak_bytes}); }
 
  private:
   friend class Buffer;
@@ -165,6 +175,7 @@ class BufferCache {
   std::multimap<size_t, void*> pool_;  // By footprint.
   size_t held_bytes_ = 0;              // Resident and pooled; never above the budget.
   uint64_t clock_ = 0;
+  uint64_t generation_ = 0;
   // Counts of uploads: started; that operations wait for; known to be finished.
   uint64_t uploads_ = 0;
   uint64_t uploads_ordered_ = 0;

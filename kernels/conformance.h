@@ -15,6 +15,7 @@ namespace accrual {
 struct DeviceUnderTest {
   std::string name;
   std::function<std::unique_ptr<Device>()> make;
+  Precision precision = Precision::kFp32;
   double product_tolerance = 1e-5;  // For convolutions and matrix products.
 };
 
@@ -35,7 +36,7 @@ class Conformance : public testing::TestWithParam<DeviceUnderTest> {
   std::vector<float> ReadImages(const float* values, int64_t batch, const Dims& dims);
 
   // Compares both passes with the reference, twice, and the two runs bit for bit.
-  void CheckLayer(const LayerSpec& spec, bool ties = false);
+  void CheckLayer(LayerSpec spec, bool ties = false);
 
   std::unique_ptr<Device> device_;
 

@@ -6,8 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/random.h"
-
 namespace accrual {
 
 // The shape of one example. A vector has a height and a width of 1.
@@ -42,6 +40,9 @@ enum class LayerKind : uint8_t {
   kUnflatten,  // And back.
 };
 
+// Of the products in convolutions and linear layers. Sums, and all that is stored, are float32.
+enum class Precision : uint8_t { kFp32, kTf32, kBf16 };
+
 struct LayerSpec {
   LayerKind kind = LayerKind::kRelu;
   int64_t batch = 1;
@@ -52,8 +53,11 @@ struct LayerSpec {
   bool bias = false;
   bool count_include_pad = true;
   float drop_probability = 0;
-  uint64_t random_stream = 0;  // Tells a model's dropout layers apart.
-  bool input_gradient = true;  // Whether Backward writes dx.
+  uint64_t random_stream = 0;              // Tells a model's dropout layers apart.
+  Precision precision = Precision::kFp32;  // A device may be more precise.
+  bool deterministic = true;
+  size_t workspace_limit = SIZE_MAX;  // To be kept if there is a choice.
+  bool input_gradient = true;         // Whether Backward writes dx.
 };
 
 // What Backward may read, besides dy, the weight and `saved`.
@@ -64,11 +68,6 @@ constexpr bool BackwardReadsInput(LayerKind kind) {
 }
 constexpr bool BackwardReadsOutput(LayerKind kind) {
   return kind == LayerKind::kRelu || kind == LayerKind::kMaxPool2d || kind == LayerKind::kAvgPool2d;
-}
-
-// `index` counts through the batch in PyTorch's order, so masks are the same on every device.
-constexpr bool DropoutKeeps(uint64_t seed, uint64_t random_stream, uint64_t index, float p) {
-  return RandomUniform(RandomBits(seed, random_stream), index) >= p;
 }
 
 // Device memory. Images are in the device's layout, and parameters in PyTorch's.

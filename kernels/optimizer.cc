@@ -4,48 +4,68 @@
 
 namespace accrual {
 
-OptimizerStep MakeStep(const v1::Optimizer& settings, int64_t step, double lr_factor) {
-  const auto round = [](double value) { return static_cast<float>(value); };
+namespace {
+
+float Round(double value) { return static_cast<float>(value); }
+
+OptimizerStep ElementwiseStep(const v1::Optimizer& settings, int64_t step, double lr_factor) {
   const auto t = static_cast<double>(step);
-  const double lr = settings.lr() * lr_factor;
-  OptimizerStep result{.rate = round(lr),
-                       .l2 = round(settings.weight_decay()),
-                       .momentum = round(settings.momentum()),
-                       .eps = round(settings.eps())};
+  const bool muon = settings.type() == v1::Optimizer::MUON;
+  const double lr = (muon ? settings.adamw_lr() : settings.lr()) * lr_factor;
+  OptimizerStep result{.rate = Round(lr),
+                       .l2 = Round(settings.weight_decay()),
+                       .momentum = Round(settings.momentum()),
+                       .eps = Round(settings.eps())};
   switch (settings.type()) {
     case v1::Optimizer::SGD:
       result.nesterov = settings.nesterov();
-      result.momentum_gain = step == 1 ? 1 : round(1 - settings.dampening());
+      result.momentum_gain = step == 1 ? 1 : Round(1 - settings.dampening());
       break;
+    case v1::Optimizer::MUON:
+      result.eps = 1e-8F;
+      [[fallthrough]];
     case v1::Optimizer::ADAMW:
       result.l2 = 0;
-      result.keep = round(1 - lr * settings.weight_decay());
+      result.keep = Round(1 - lr * settings.weight_decay());
       [[fallthrough]];
     case v1::Optimizer::ADAM:
       result.rule = UpdateRule::kAdam;
-      result.rate = round(lr / (1 - std::pow(settings.betas(0), t)));
-      result.momentum = round(settings.betas(0));
-      result.momentum_gain = round(1 - settings.betas(0));
-      result.beta = round(settings.betas(1));
-      result.beta_gain = round(1 - settings.betas(1));
-      result.root_scale = round(1 / std::sqrt(1 - std::pow(settings.betas(1), t)));
+      result.rate = Round(lr / (1 - std::pow(settings.betas(0), t)));
+      result.momentum = Round(settings.betas(0));
+      result.momentum_gain = Round(1 - settings.betas(0));
+      result.beta = Round(settings.betas(1));
+      result.beta_gain = Round(1 - settings.betas(1));
+      result.root_scale = Round(1 / std::sqrt(1 - std::pow(settings.betas(1), t)));
       break;
     case v1::Optimizer::ADAGRAD:
       result.rule = UpdateRule::kAdagrad;
-      result.rate = round(lr / (1 + (t - 1) * settings.lr_decay()));
+      result.rate = Round(lr / (1 + (t - 1) * settings.lr_decay()));
       break;
     case v1::Optimizer::RMSPROP:
       result.rule = UpdateRule::kRmsprop;
       result.centered = settings.centered();
-      result.beta = round(settings.alpha());
-      result.beta_gain = round(1 - settings.alpha());
+      result.beta = Round(settings.alpha());
+      result.beta_gain = Round(1 - settings.alpha());
       break;
   }
   return result;
 }
 
+}  // namespace
+
+ModelStep MakeStep(const v1::Optimizer& settings, int64_t step, double lr_factor) {
+  const double lr = settings.lr() * lr_factor;
+  return {.elementwise = ElementwiseStep(settings, step, lr_factor),
+          .direction = {.nesterov = settings.nesterov(),
+                        .rate = -1,
+                        .keep = 0,
+                        .momentum = Round(settings.momentum()),
+                        .momentum_gain = Round(1 - settings.momentum())},
+          .descent = {.rate = Round(lr), .keep = Round(1 - lr * settings.weight_decay())}};
+}
+
 std::optional<float> InitialState(const v1::Optimizer& settings, StateKind kind) {
-  const OptimizerStep step = MakeStep(settings, 1, 1);
+  const OptimizerStep step = ElementwiseStep(settings, 1, 1);
   if (kind == kFirstMoment && (step.momentum != 0 || step.rule == UpdateRule::kAdam)) return 0;
   if (kind == kSecondMoment && step.rule != UpdateRule::kSgd) {
     return static_cast<float>(settings.initial_accumulator_value());
@@ -60,11 +80,13 @@ std::vector<Segment> MakeSegments(const v1::Optimizer& settings, const v1::Graph
   for (const v1::Parameter& parameter : graph.parameters()) {
     // Biases and the scales of norms are the parameters with one dimension.
     const bool decay = settings.decay_biases_and_norms() || parameter.shape_size() > 1;
+    const bool matrix = settings.type() == v1::Optimizer::MUON && parameter.shape_size() == 2;
     if (!segments.empty()) {
-      if (segments.back().decay == decay) continue;
+      if (segments.back().decay == decay && segments.back().rows == 0 && !matrix) continue;
       segments.back().end = parameter.offset();
     }
-    segments.push_back({static_cast<size_t>(parameter.offset()), size, decay});
+    segments.push_back({static_cast<size_t>(parameter.offset()), size, decay,
+                        matrix ? parameter.shape(0) : 0, matrix ? parameter.shape(1) : 0});
   }
   return segments;
 }

@@ -11,7 +11,7 @@
 namespace accrual {
 
 // Step number `step`, counted from 1, at `lr_factor` times the rate.
-OptimizerStep MakeStep(const v1::Optimizer& settings, int64_t step, double lr_factor);
+ModelStep MakeStep(const v1::Optimizer& settings, int64_t step, double lr_factor);
 
 // The value that a kind of state starts from; empty if the optimizer does not keep it.
 std::optional<float> InitialState(const v1::Optimizer& settings, StateKind kind);
@@ -21,9 +21,13 @@ struct Segment {
   size_t begin = 0;
   size_t end = 0;
   bool decay = true;
+  // Above 0 if it is one matrix, which Muon updates.
+  int64_t rows = 0;
+  int64_t columns = 0;
 };
 
-// Covers the whole flat buffer, in as few segments as possible.
+// Covers the whole flat buffer in as few segments as possible. A matrix's includes the gap after
+// it.
 std::vector<Segment> MakeSegments(const v1::Optimizer& settings, const v1::Graph& graph);
 
 }  // namespace accrual

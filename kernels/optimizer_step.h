@@ -25,6 +25,15 @@ struct OptimizerStep {
   float eps = 0;
 };
 
+// One update of a whole model.
+struct ModelStep {
+  OptimizerStep elementwise;
+  // For Muon's matrices: one rule that writes the momentum's direction in place of new weights,
+  // and one that takes that direction, once it is orthogonal, as the gradient.
+  OptimizerStep direction;
+  OptimizerStep descent;
+};
+
 // Indices into UpdateOperands::state.
 enum StateKind : uint8_t { kFirstMoment, kSecondMoment, kMeanGradient, kStateKinds };
 
@@ -46,10 +55,19 @@ struct UpdateOperands {
   }
 };
 
-// PyTorch's clip_grad_norm_: the factor that brings `norm` down to `max_norm`.
-constexpr double ClipFactor(double norm, double max_norm) {
-  const double factor = max_norm / (norm + 1e-6);
-  return factor < 1 ? factor : 1;
-}
+// How to scale a tensor by its L2 norm.
+struct NormRule {
+  // PyTorch's clip_grad_norm_.
+  static constexpr NormRule Clip(double max_norm) { return {max_norm, 1e-6, 1}; }
+  static constexpr NormRule Normalize(double eps) { return {1, 0, 1 / eps}; }
+
+  constexpr double FactorFor(double norm) const {
+    return target < max_factor * (norm + margin) ? target / (norm + margin) : max_factor;
+  }
+
+  double target;
+  double margin;
+  double max_factor;
+};
 
 }  // namespace accrual

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/dropout.h"
+
 namespace accrual::reference {
 namespace {
 
@@ -153,6 +155,44 @@ double Optimizer::Step(double weight, double gradient) {
       return weight - o_.lr() * first_ / (1 - std::pow(o_.betas(0), t_)) /
                           (std::sqrt(second_ / (1 - std::pow(o_.betas(1), t_))) + o_.eps());
   }
+}
+
+Values Multiply(const MatrixProduct& product, const Values& a, const Values& b, Values c) {
+  const auto [m, n, k, transpose_a, transpose_b, alpha, beta] = product;
+  for (int64_t i = 0; i < m * n; ++i) {
+    c[i] *= beta;
+    for (int64_t p = 0; p < k; ++p) {
+      c[i] += alpha * a[transpose_a ? p * m + i / n : i / n * k + p] *
+              b[transpose_b ? i % n * k + p : p * n + i % n];
+    }
+  }
+  return c;
+}
+
+void MuonStep(const v1::Optimizer& settings, int64_t rows, int64_t columns, const Values& gradient,
+              Values& momentum, Values& weights) {
+  Values x(gradient.size());
+  double squares = 0;
+  for (size_t i = 0; i < x.size(); ++i) {
+    momentum[i] = settings.momentum() * momentum[i] + gradient[i];
+    x[i] = settings.nesterov() ? gradient[i] + settings.momentum() * momentum[i] : momentum[i];
+    squares += x[i] * x[i];
+  }
+  for (double& value : x) value /= std::sqrt(squares);
+  for (int step = 0; step < settings.ns_steps(); ++step) {
+    const Values gram = Multiply({rows, rows, columns, false, true}, x, x, Values(rows * rows));
+    const Values cubic = Multiply({rows, columns, rows}, gram, x, x);
+    const Values quintic = Multiply({rows, columns, rows}, gram, cubic, x);
+    for (size_t i = 0; i < x.size(); ++i) {
+      x[i] = settings.ns_coefficients(0) * x[i] + settings.ns_coefficients(1) * cubic[i] +
+             settings.ns_coefficients(2) * quintic[i];
+    }
+  }
+  const double rate =
+      settings.lr() *
+      std::sqrt(std::max(1.0, static_cast<double>(rows) / static_cast<double>(columns)));
+  for (size_t i = 0; i < x.size(); ++i)
+    weights[i] = weights[i] * (1 - settings.lr() * settings.weight_decay()) - rate * x[i];
 }
 
 double RelativeError(const std::vector<float>& actual, const Values& expected) {

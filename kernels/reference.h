@@ -6,6 +6,7 @@
 
 #include "kernels/layer.h"
 #include "kernels/loss.h"
+#include "kernels/matrix.h"
 #include "proto/job.pb.h"
 
 namespace accrual::reference {
@@ -43,6 +44,11 @@ class Optimizer {
   double second_;
   double mean_ = 0;
 };
+
+Values Multiply(const MatrixProduct& product, const Values& a, const Values& b, Values c);
+
+void MuonStep(const v1::Optimizer& settings, int64_t rows, int64_t columns, const Values& gradient,
+              Values& momentum, Values& weights);
 
 // |actual - expected| / |expected| in the L2 norm; NaN counts as infinitely wrong.
 double RelativeError(const std::vector<float>& actual, const Values& expected);

@@ -1,7 +1,7 @@
 # Sourced by the other scripts: installs conda environments and the example data on first use.
 # shellcheck shell=bash
 
-ACCRUAL_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+ACCRUAL_ROOT=$(CDPATH='' cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 ACCRUAL_CACHE=${ACCRUAL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/accrual}
 
 # download URL FILE

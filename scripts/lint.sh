@@ -17,7 +17,7 @@ fi
 "$bin/buildifier" -mode=check -lint=warn -r \
   -warnings=-native-cc-binary,-native-cc-common,-native-cc-info,-native-cc-library,-native-cc-test,-native-cc-toolchain .
 "$bin/clang-format" --dry-run --Werror "${sources[@]}"
-"$bin/shellcheck" --external-sources --source-path=scripts scripts/* .ci/run
+"$bin/shellcheck" --external-sources --source-path=scripts scripts/* tests/gpu-check .ci/run
 "$bin/ruff" format --check
 "$bin/ruff" check
 "$bin/mypy" --python-executable "$(ensure_env environment-test.yml)/bin/python"

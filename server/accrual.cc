@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "common/status.h"
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/vector_math.h"
+#include "kernels/muon.h"
 
 namespace accrual {
 
@@ -13,6 +15,8 @@ Accrual::Accrual(const Plan& plan, const v1::Graph& graph, Floats weights)
       corrects_staleness_(plan.job().training().consistency() == v1::Training::ASP &&
                           plan.job().training().staleness_correction()),
       segments_(MakeSegments(optimizer_, graph)),
+      cpu_(MakeCpuDevice(1)),
+      muon_workspace_(Floats::Allocate(MuonWorkspace(segments_))),
       snapshots_(graph.size()),
       current_{0, std::move(weights)} {
   const bool per_slot = corrects_staleness_ && optimizer_.type() == v1::Optimizer::SGD;
@@ -77,15 +81,19 @@ absl::Status Accrual::Update(const Contribution& contribution) {
                : 1.0 / plan_.SlotsIn(contribution.round);
   }
   const bool per_slot = corrects_staleness_ && optimizer_.type() == v1::Optimizer::SGD;
-  OptimizerStep step =
-      MakeStep(optimizer_, (per_slot ? contribution.round : current_.version) + 1, factor * part);
-  step.nesterov |= per_slot;
+  // Adagrad's sum of squares and its decay must grow by the round too.
+  const bool sums_by_round = corrects_staleness_ && optimizer_.type() == v1::Optimizer::ADAGRAD;
+  ModelStep step =
+      MakeStep(optimizer_, (per_slot || sums_by_round ? contribution.round : current_.version) + 1,
+               factor * part);
+  if (sums_by_round) step.elementwise.beta_gain = static_cast<float>(part);
+  step.elementwise.nesterov |= per_slot;
   double scale = 1 / part;
   if (optimizer_.has_clip_norm()) {
     const double norm = L2Norm(contribution.values.data(), contribution.values.size());
-    scale *= ClipFactor(scale * norm, optimizer_.clip_norm());
+    scale *= NormRule::Clip(optimizer_.clip_norm()).FactorFor(scale * norm);
   }
-  step.gradient_scale = static_cast<float>(scale);
+  step.elementwise.gradient_scale = step.direction.gradient_scale = static_cast<float>(scale);
 
   Floats updated = snapshots_.Acquire();
   const int slot = contribution.first;
@@ -94,17 +102,24 @@ absl::Status Accrual::Update(const Contribution& contribution) {
       current_.weights.data(),
       updated.data(),
       {State(kFirstMoment, slot), State(kSecondMoment, slot), State(kMeanGradient, slot)}};
-  for (const Segment& segment : segments_) {
-    if (!UpdateWeights(step, operands.Slice(segment.begin, segment.end, segment.decay))) {
-      return absl::OutOfRangeError("the weights became NaN or infinite");
-    }
-  }
+  RETURN_IF_ERROR(Apply(step, operands));
 
   const int64_t staleness = current_.version - contribution.version;
   staleness_ = {staleness_.sum + staleness, std::max(staleness_.max, staleness)};
   current_ = {current_.version + 1, std::move(updated)};
   examples_ += examples;
   lr_ = optimizer_.lr() * factor;
+  return absl::OkStatus();
+}
+
+absl::Status Accrual::Apply(const ModelStep& step, const UpdateOperands& operands) {
+  for (const Segment& segment : segments_) {
+    ASSIGN_OR_RETURN(const SegmentUpdate update, PrepareUpdate(*cpu_, optimizer_, segment, &step,
+                                                               operands, muon_workspace_.data()));
+    if (!UpdateWeights(*update.step, update.operands)) {
+      return absl::OutOfRangeError("the weights became NaN or infinite");
+    }
+  }
   return absl::OkStatus();
 }
 

@@ -5,11 +5,13 @@
 #include <array>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "common/floats.h"
 #include "common/sum_tree.h"
+#include "kernels/device.h"
 #include "kernels/optimizer.h"
 #include "proto/graph.pb.h"
 #include "server/plan.h"
@@ -55,12 +57,15 @@ class Accrual {
   absl::Status AddToRound(Contribution contribution);
   absl::Status AddInSlotOrder(Contribution contribution);
   absl::Status Update(const Contribution& contribution);
+  absl::Status Apply(const ModelStep& step, const UpdateOperands& operands);
   float* State(StateKind kind, int slot);
 
   const Plan& plan_;
   const v1::Optimizer& optimizer_;
   const bool corrects_staleness_;
   const std::vector<Segment> segments_;
+  const std::unique_ptr<Device> cpu_;
+  const Floats muon_workspace_;
   FloatPool snapshots_;
   Snapshot current_;
   // One buffer of a kind, or one for each slot.

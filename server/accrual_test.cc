@@ -103,6 +103,18 @@ TEST(AccrualTest, CorrectedAspMovesAsFarInARoundAsBsp) {
   }
 }
 
+TEST(AccrualTest, CorrectedAdagradKeepsPaceWithBsp) {
+  const auto distance = [&](const char* mode) {
+    OneWeight model(
+        {"optimizer={type: adagrad, lr: 0.01, lr_decay: 0.5, initial_accumulator_value: 40}", mode,
+         "training.slots=16"});
+    float weight = 1;
+    for (int i = 0; i < 160; ++i) weight = model.Push(i / 16, i % 16, 2);
+    return 1 - weight;
+  };
+  EXPECT_NEAR(distance("training.consistency=asp") / distance("training.consistency=bsp"), 1, 0.03);
+}
+
 TEST(AccrualTest, AnOverflowLeavesTheWeightsAlone) {
   OneWeight model({"training.slots=1", "optimizer.lr=100"});
   EXPECT_EQ(model.Push(0, 0, 1e38), 1);

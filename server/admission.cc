@@ -24,25 +24,29 @@ absl::Status CheckSameData(std::string_view key, const v1::DataInfo& theirs,
 
 absl::Status Admission::Admit(const v1::Ready& ready) {
   const auto plausible = [](int64_t rows) { return rows > 0 && rows <= UINT32_MAX; };
-  if (ready.lanes() < 1 || !plausible(ready.train().rows()) ||
+  if (ready.lanes() < 1 || ready.platforms().empty() || !plausible(ready.train().rows()) ||
       (job_.data().has_validation() ? !plausible(ready.validation().rows())
                                     : ready.has_validation())) {
     return absl::FailedPreconditionError(
-        "Ready needs a lane, and rows for each of the job's splits");
+        "Ready needs a lane, a platform, and rows for each of the job's splits");
   }
-  if (!first_) first_ = ready;
-  RETURN_IF_ERROR(CheckSameData("data.train", ready.train(), first_->train()));
-  RETURN_IF_ERROR(CheckSameData("data.validation", ready.validation(), first_->validation()));
-  if (ready.platform() != first_->platform() && job_.training().require_exact()) {
-    return BadInput("the job has training.require_exact, and runs on '", first_->platform(),
-                    "', not '", ready.platform(), "'; use a worker of that kind");
-  }
-  if (platforms_.insert(ready.platform()).second && platforms_.size() > 1) {
+  const v1::Ready& first = first_ ? *first_ : ready;
+  RETURN_IF_ERROR(CheckSameData("data.train", ready.train(), first.train()));
+  RETURN_IF_ERROR(CheckSameData("data.validation", ready.validation(), first.validation()));
+  const std::string& standard = first.platforms(0);
+  for (const std::string& platform : ready.platforms()) {
+    if (platform == standard || platforms_.contains(platform)) continue;
+    if (job_.training().require_exact()) {
+      return BadInput("the job has training.require_exact, and runs on '", standard, "', not '",
+                      platform, "'; use devices of that kind");
+    }
     spdlog::warn(
         "a worker runs on '{}', unlike the first ('{}'), so the run cannot be repeated "
         "bit for bit; training.require_exact would refuse it",
-        Printable(ready.platform()), Printable(first_->platform()));
+        Printable(platform), Printable(standard));
   }
+  platforms_.insert(ready.platforms().begin(), ready.platforms().end());
+  if (!first_) first_ = ready;
   return absl::OkStatus();
 }
 
@@ -51,6 +55,7 @@ std::vector<std::string> Admission::InexactReasons() const {
   if (job_.training().consistency() == v1::Training::ASP) {
     reasons.emplace_back("asp applies contributions in the order of their arrival");
   }
+  if (!job_.training().deterministic()) reasons.emplace_back("training.deterministic is false");
   if (platforms_.size() > 1) {
     reasons.push_back("workers of several kinds: " + absl::StrJoin(platforms_, "; "));
   }

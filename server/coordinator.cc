@@ -1,10 +1,13 @@
 #include "server/coordinator.h"
 
+#include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "common/device_memory.h"
+#include "common/random.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
@@ -109,8 +112,11 @@ absl::Status Coordinator::OnReady(WorkerId id, const v1::Ready& ready) {
   if (peer.lanes > 0) return Violation("Ready came twice");
   RETURN_IF_ERROR(admission_.Admit(ready));
   peer.lanes = ready.lanes();
-  spdlog::info("{} joined with {} lane(s): {}", peer.name, peer.lanes, Printable(ready.platform()));
+  spdlog::info("{} joined with {} lane(s): {}", peer.name, peer.lanes,
+               Printable(absl::StrJoin(ready.platforms(), "; ")));
   if (!run_) run_ = std::make_unique<Training>(*this, ready);
+  facts_.data_fingerprint =
+      RandomBits(ready.train().fingerprint(), ready.validation().fingerprint());
   run_->scheduler.AddWorker(id, peer.lanes);
   facts_.workers = std::max(facts_.workers, ReadyWorkers());
   if (ReadyWorkers() == job_.training().slots() + 1) {
@@ -127,6 +133,7 @@ absl::Status Coordinator::OnTrailer(WorkerId id, const v1::Trailer& trailer, Flo
   if (held == nullptr) return Violation("its trailer is for a lease that it does not hold");
   const Grant grant = *held;
   facts_.bytes_pushed += BytesOf(contribution);
+  AddDeviceMemory(trailer.device_memory(), facts_.device_memory);
 
   if (trailer.non_finite() || !std::isfinite(trailer.loss() + trailer.correct())) {
     if (run_->scheduler.Retry(grant.id)) {

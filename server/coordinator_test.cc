@@ -42,6 +42,7 @@ class CoordinatorTest : public testing::Test {
     v1::WorkerMessage message;
     message.mutable_hello()->set_protocol_version(v1::PROTOCOL_VERSION);
     message.mutable_ready()->set_lanes(1);
+    message.mutable_ready()->add_platforms("usual");
     message.mutable_ready()->mutable_train()->set_rows(128);
     if (job_.data().has_validation()) message.mutable_ready()->mutable_validation()->set_rows(10);
     change(message);
@@ -128,7 +129,7 @@ TEST_F(CoordinatorTest, RefusesOddWorkersAndGoesOn) {
               IsBadInput("protocol 99"));
   EXPECT_THAT(Join([](auto& m) { m.mutable_ready()->mutable_train()->set_fingerprint(1); })->status,
               IsBadInput("data.train differs"));
-  EXPECT_THAT(Join([](auto& m) { m.mutable_ready()->set_platform("other"); })->status,
+  EXPECT_THAT(Join([](auto& m) { m.mutable_ready()->set_platforms(0, "other"); })->status,
               IsBadInput("require_exact"));
   EXPECT_TRUE(Join([](auto& m) { m.mutable_ready()->set_lanes(0); })->closed);
   EXPECT_TRUE(Join([](auto& m) { m.clear_hello(); })->closed);
@@ -139,7 +140,7 @@ TEST_F(CoordinatorTest, RefusesOddWorkersAndGoesOn) {
 TEST_F(CoordinatorTest, AMixOfWorkersIsNotExact) {
   Start({});
   const Worker first = Join();
-  EXPECT_FALSE(Join([](auto& m) { m.mutable_ready()->set_platform("other"); })->closed);
+  EXPECT_FALSE(Join([](auto& m) { m.mutable_ready()->set_platforms(0, "other"); })->closed);
   Answer(first);
   EXPECT_EQ(Summary()["exact"], false);
 }

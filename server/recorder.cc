@@ -145,9 +145,14 @@ absl::Status Recorder::End(absl::Status outcome, const RunFacts& facts) {
       {"seconds", clock_()},
       {"staleness_mean", Ratio(accrual_.staleness().sum, static_cast<double>(current.version))},
       {"staleness_max", accrual_.staleness().max},
+      {"data_fingerprint", absl::StrFormat("%016x", facts.data_fingerprint)},
       {"workers", facts.workers},
       {"bytes_pushed", facts.bytes_pushed},
       {"bytes_pulled", facts.bytes_pulled},
+      {"device_peak_bytes", facts.device_memory.peak_bytes()},
+      {"device_evictions", facts.device_memory.evictions()},
+      {"device_bytes_uploaded", facts.device_memory.bytes_uploaded()},
+      {"device_bytes_downloaded", facts.device_memory.bytes_downloaded()},
       {"exact", facts.inexact_reasons.empty()},
       {"inexact_reasons", facts.inexact_reasons}});
   const std::string_view name = StatusName(outcome);

@@ -34,6 +34,8 @@ struct Score {
 struct RunFacts {
   int64_t bytes_pushed = 0;
   int64_t bytes_pulled = 0;
+  uint64_t data_fingerprint = 0;
+  v1::DeviceMemory device_memory;
   int workers = 0;  // The most at one time.
   std::vector<std::string> inexact_reasons;
 };

@@ -20,6 +20,11 @@ constexpr std::string_view kWaysOn =
 constexpr std::string_view kJobHeader =
     "# Written by accrual: the job as it ran, with every default.\n";
 
+absl::Status OwnFile(const std::filesystem::path& path) {
+  return BadInput(path.string(), " is your own file, and the run would replace it; choose another ",
+                  "folder with --out");
+}
+
 }  // namespace
 
 absl::StatusOr<JobFile> LoadStoredJob(const std::filesystem::path& folder) {
@@ -49,10 +54,10 @@ absl::StatusOr<RunFolder> RunFolder::Lock(const std::filesystem::path& path) {
   RunFolder folder(path, std::move(lock));
   if (folder.Has(kJobFile)) {
     ASSIGN_OR_RETURN(const Bytes job, MapFile(path / kJobFile));
-    if (!job.view.starts_with(kJobHeader)) {
-      return BadInput((path / kJobFile).string(), " is your own file, and the run would replace ",
-                      "it; choose another folder with --out");
-    }
+    if (!job.view.starts_with(kJobHeader)) return OwnFile(path / kJobFile);
+  }
+  for (const std::string_view file : {kSummaryFile, kMetricsFile}) {
+    if (folder.Has(file) && !folder.Has(kJobFile)) return OwnFile(path / file);
   }
   return folder;
 }
@@ -71,6 +76,14 @@ absl::StatusOr<bool> RunFolder::CheckSameJob(const v1::Job& job) const {
   if (const auto differences = JobDifferences(*stored, job); !differences.empty()) {
     return BadInput(path_.string(), " holds the model of a different job (",
                     absl::StrJoin(differences, "; "), "); ", kWaysOn);
+  }
+  const auto root = [](const v1::Job& of) {
+    return (std::filesystem::path(of.folder()) / of.data().root()).string();
+  };
+  if (Has(kModelFile) && root(*stored) != root(job)) {
+    spdlog::warn("the model in {} was trained on the data in {}, not {}; if that differs, {}",
+                 Printable(path_.string()), Printable(root(*stored)), Printable(root(job)),
+                 kWaysOn);
   }
   if (Has(kModelFile)) return true;
   spdlog::warn("the earlier run in {} did not finish; training again from the start",

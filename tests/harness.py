@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 EXAMPLES = ROOT / "examples"
 BINARY = os.environ["ACCRUAL_BINARY"]
 FASHION_MNIST = Path(os.environ["FASHION_MNIST"])
+# The tests that want a GPU bring the stand-in's.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Only turns a hang into a failure.
 TIMEOUT = 600
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import OrderedDict
+from unittest import mock
 
 import torch
 from torch import nn
@@ -44,28 +45,44 @@ def build_model(job):
     return model
 
 
+class Float32Muon(torch.optim.Muon):
+    """PyTorch's Muon, without its rounding to bfloat16."""
+
+    def step(self):
+        with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+            super().step()
+
+
 class Optimizer:
     def __init__(self, model, settings):
         settings = dict(settings)
         self.parameters = list(model.parameters())
         self.clip_norm = settings.pop("clip_norm", None)
-        self.lr = settings["lr"]
         groups = [{"params": self.parameters}]
         if not settings.pop("decay_biases_and_norms", True):
             groups = [
                 {"params": [p for p in self.parameters if p.ndim > 1]},
                 {"params": [p for p in self.parameters if p.ndim == 1], "weight_decay": 0},
             ]
-        self.optimizer = OPTIMIZERS[settings.pop("type")](groups, **settings)
+        kind = settings.pop("type")
+        if kind == "muon":
+            others = {"lr": settings.pop("adamw_lr"), "weight_decay": settings["weight_decay"]}
+            self.optimizers = [
+                Float32Muon([p for p in self.parameters if p.ndim == 2], **settings),
+                torch.optim.AdamW([p for p in self.parameters if p.ndim != 2], **others),
+            ]
+        else:
+            self.optimizers = [OPTIMIZERS[kind](groups, **settings)]
 
     def step(self, gradients, factor):
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient.clone()
         if self.clip_norm:
             nn.utils.clip_grad_norm_(self.parameters, self.clip_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * factor
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+            optimizer.step()
 
 
 def lr_factor(job, start, end):

@@ -1,5 +1,6 @@
 """Bad input ends with 2 before training, and says once where, what and how to mend it."""
 
+import ctypes.util
 import gzip
 import shutil
 
@@ -81,11 +82,20 @@ def test_text_stays_text(tmp_path):
         (["train", "job", "--workers", "0"], "--workers"),
         (["worker"], "give either --server"),
         (["worker", "--server", "localhost"], "write HOST:PORT"),
+        (["worker", "--server", "127.0.0.1:1", "--device", "gpu"], "write auto, cpu, cuda"),
+        (["worker", "--server", "127.0.0.1:1", "--device-memory", "6 gigs"], "is not a size"),
         (["eval", "."], "name a run's output folder"),
     ],
 )
 def test_bad_usage(tmp_path, arguments, expected):
     assert expected in accrual(*arguments, code=2, cwd=tmp_path).stderr
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="there is a driver")
+def test_cuda_without_a_driver(tmp_path, small_job):
+    result = accrual("train", small_job, "--device", "cuda", code=2, cwd=tmp_path)
+    assert "error: --device cuda: there is no NVIDIA driver" in result.stderr
+    assert "unavailable: there is no NVIDIA driver" in accrual("devices").stdout
 
 
 def test_a_server_needs_slots(tmp_path, small_job):
@@ -124,6 +134,13 @@ def test_a_folder_keeps_its_model_from_other_jobs(tmp_path, small_job):
 
     train(small_job, out, "--overwrite")
     assert model_bytes(out) != before[1]
+
+
+@pytest.mark.parametrize("name", ["summary.json", "metrics.jsonl"])
+def test_a_run_never_replaces_the_users_own_reports(tmp_path, small_job, name):
+    (tmp_path / name).write_text("mine")
+    assert "is your own file" in accrual("train", small_job, "--out", tmp_path, code=2).stderr
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_a_run_never_replaces_the_users_own_job_file(tmp_path, small_job):

@@ -106,6 +106,27 @@ def test_compare_groups_seeds(tmp_path, small_job):
     assert re.match(rf"bsp training.consistency=asp +1 +{accuracies[2]:.2f}%", asp)
 
 
+def test_a_run_remembers_its_data(tmp_path, small_job):
+    other = tmp_path / "other data"
+    other.mkdir()
+    for name in ("x.npy", "y.npy"):
+        np.save(other / name, np.load(small_job.parent / name)[:100])
+    train(small_job, tmp_path / "a")
+    train(small_job, tmp_path / "b", "--data-root", other.name, cwd=tmp_path)
+    assert json.loads(accrual("eval", tmp_path / "b", "--json").stdout)["rows"] == 100
+    assert len(accrual("compare", tmp_path / "a", tmp_path / "b").stdout.splitlines()) == 3
+    again = accrual("train", small_job, "--out", tmp_path / "b")
+    assert f"was trained on the data in {other}" in again.stderr
+
+
+def test_relative_paths_start_at_the_jobs_folder(tmp_path, small_job):
+    train(small_job, tmp_path / "first")
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/link").symlink_to(small_job.parent)
+    settings = sets("data.root='${UNSET:-../job}'", "model.init=../first/model.safetensors")
+    accrual("check", tmp_path / "deep/link/job.yaml", *settings, cwd="/")
+
+
 def test_metrics_add_up_to_the_summary(tmp_path, small_job):
     summary = train(small_job, tmp_path / "out")
     lines = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]

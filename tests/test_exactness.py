@@ -35,6 +35,18 @@ def test_the_seed_and_dropout_do_change_the_bytes(tmp_path, small_job):
     assert len(models) == 3
 
 
+def test_the_job_outlives_a_worker_that_keeps_dying(tmp_path, small_job, start):
+    job = start("train", small_job, "--out", tmp_path / "out", *sets("training.epochs=1000000"))
+    job.expect("epoch 1/")
+    spared = set(list(job.children())[:2])
+    for news in ["joined"] * 3 + ["the others go on"]:
+        (victim,) = job.children().keys() - spared
+        os.kill(victim, signal.SIGKILL)
+        job.expect(news)
+    job.expect("epoch")
+    assert job.children().keys() == spared
+
+
 def test_a_killed_worker_is_replaced_and_changes_nothing(tmp_path, small_job, start):
     settings = sets("training.epochs=40")
     train(small_job, tmp_path / "calm", *settings)

@@ -28,6 +28,18 @@ OPTIMIZERS = {
     "adamw": {"type": "adamw", "lr": 0.001, "weight_decay": 0.5, "betas": [0.8, 0.99]},
     "adagrad": {"type": "adagrad", "lr": 0.003, "lr_decay": 0.05},
     "rmsprop": {"type": "rmsprop", "lr": 0.0003},
+    "muon": {"type": "muon", "lr": 0.005, "adamw_lr": 0.001, "weight_decay": 0.1},
+    "muon with options": {
+        "type": "muon",
+        "lr": 0.002,
+        "adamw_lr": 0.001,
+        "weight_decay": 0,
+        "nesterov": False,
+        "momentum": 0.5,
+        "ns_steps": 3,
+        "adjust_lr_fn": "match_rms_adamw",
+        "clip_norm": 1,
+    },
     "centered": {"type": "rmsprop", "lr": 0.0001, "centered": True, "momentum": 0.5},
 }
 
@@ -79,7 +91,7 @@ def test_optimizers(tmp_path, optimizer, reduction):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("push", ["gradients", "delta"])
-@pytest.mark.parametrize("local", ["nesterov", "adam"])
+@pytest.mark.parametrize("local", ["nesterov", "adam", "muon"])
 def test_local_passes(tmp_path, local, push, reduction):
     job = smooth_job(
         {"epochs": 10, "push_every": 3, "push": push, "reduction": reduction},

@@ -1,6 +1,5 @@
 #include "worker/lanes.h"
 
-#include <algorithm>
 #include <mutex>
 
 #include "common/status.h"
@@ -17,54 +16,36 @@ class Lanes::Tally {
   explicit Tally(v1::Lease lease)
       : lease_(std::move(lease)),
         tree_(lease_.assignments_size()),
-        totals_(lease_.assignments_size()) {}
+        outcomes_(lease_.assignments_size()) {}
 
   const v1::Lease& lease() const { return lease_; }
 
   // Returns the result with the last assignment.
-  std::optional<LeaseResult> Add(int index, const PassTotals& totals, Floats leaf) {
+  std::optional<LeaseResult> Add(int index, const Outcome& outcome, Floats leaf) {
     const std::lock_guard lock(mutex_);
-    totals_[index] = totals;
+    outcomes_[index] = outcome;
     tree_.Add(index, 1, std::move(leaf), [](const Floats& left, const Floats& right) {
       AddFloats(left.data(), 1, right.data(), left.data(), left.size());
     });
     if (!tree_.complete()) return std::nullopt;
-
-    LeaseResult result{{}, tree_.TakeSum()};
-    v1::Trailer& trailer = result.trailer;
-    trailer.set_lease(lease_.id());
-    for (const PassTotals& part : totals_) {
-      trailer.set_loss(trailer.loss() + part.loss.loss);
-      trailer.set_correct(trailer.correct() + part.loss.correct);
-      if (part.non_finite != 0) trailer.set_non_finite(true);
-    }
-    if (trailer.non_finite()) result.contribution = {};
-    return result;
+    return MakeResult(lease_, outcomes_, tree_.TakeSum());
   }
 
  private:
   const v1::Lease lease_;
   std::mutex mutex_;
-  SumTree<Floats> tree_;            // Guarded by mutex_.
-  std::vector<PassTotals> totals_;  // Guarded by mutex_.
+  SumTree<Floats> tree_;           // Guarded by mutex_.
+  std::vector<Outcome> outcomes_;  // Guarded by mutex_.
 };
 
-Lanes::Lanes(const Workload& workload, std::span<const std::unique_ptr<Device>> devices,
-             const CacheOptions& cache_options, Callback callback)
-    : workload_(workload),
-      cache_options_(cache_options),
-      callback_(std::move(callback)),
-      leaves_(workload.graph.size(),
-              [&device = *devices.front()](size_t size) { return device.AllocateHost(size); }) {
-  for (const std::unique_ptr<Device>& device : devices) {
-    threads_.emplace_back([this, &device](const std::stop_token& stop) {
-      absl::Status status;
-      try {
-        status = Serve(*device, stop);
-      } catch (const std::bad_alloc&) {
-        status = absl::ResourceExhaustedError("out of memory; lower training.batch_size");
-      }
-      if (!status.ok() && !absl::IsCancelled(status)) callback_(status);
+Lanes::Lanes(const Workload& workload, const Hardware& hardware, int count, Callback callback)
+    : workload_(workload), cache_options_(hardware.cache), callback_(std::move(callback)) {
+  for (int lane = 0; lane < count; ++lane) {
+    Device& device = *hardware.devices[lane];
+    FloatPool& leaves = leaves_.emplace_back(
+        workload.graph.size(), [&device](size_t size) { return device.AllocateHost(size); });
+    threads_.emplace_back([this, &device, &leaves](const std::stop_token& stop) {
+      ServeAndReport([&] { return Serve(device, leaves, stop); }, callback_);
     });
   }
 }
@@ -74,19 +55,17 @@ Lanes::~Lanes() {
   tasks_.Close();
 }
 
-void Lanes::Submit(v1::Lease lease, const std::shared_future<Floats>& weights) {
-  const auto tally = std::make_shared<Tally>(std::move(lease));
-  for (int i = 0; i < tally->lease().assignments_size(); ++i) tasks_.Push({tally, i, weights});
+void Lanes::Submit(std::vector<v1::Lease> leases, const std::shared_future<Floats>& weights) {
+  for (v1::Lease& lease : leases) {
+    const auto tally = std::make_shared<Tally>(std::move(lease));
+    for (int i = 0; i < tally->lease().assignments_size(); ++i) tasks_.Push({tally, i, weights});
+  }
 }
 
-absl::Status Lanes::Serve(Device& device, const std::stop_token& stop) {
+absl::Status Lanes::Serve(Device& device, FloatPool& leaves, const std::stop_token& stop) {
   RETURN_IF_ERROR(device.BindThread());
-  const JobData& data = workload_.data;
-  const int64_t max_batch =
-      std::min<int64_t>(workload_.job.training().batch_size(),
-                        std::max(data.train.rows(), data.validation ? data.validation->rows() : 0));
   BufferCache cache(device, cache_options_);
-  Replica replica(workload_.job, workload_.graph, data.train, max_batch, device, cache, stop);
+  Replica replica(workload_.job, workload_.graph, workload_.datasets(), device, cache, stop);
   const size_t bytes = workload_.graph.size() * sizeof(float);
 
   // Before the buffers that borrow their memory.
@@ -95,15 +74,15 @@ absl::Status Lanes::Serve(Device& device, const std::stop_token& stop) {
   Buffer weights(cache, bytes);
   Buffer leaf(cache, bytes);
   while ((task = tasks_.Pop())) {
-    const bool train = task->tally->lease().kind() == v1::Lease::TRAIN;
-    const v1::Assignment& assignment = task->tally->lease().assignments(task->index);
-    RETURN_IF_ERROR(replica.Prepare(train ? data.train : *data.validation, assignment.rows()));
+    const v1::Lease& lease = task->tally->lease();
+    const v1::Assignment& assignment = lease.assignments(task->index);
+    RETURN_IF_ERROR(replica.Prepare(workload_.DataFor(lease), assignment.rows()));
     if (!task->weights.get()) break;
     RETURN_IF_ERROR(weights.Borrow(task->weights.get().data(), bytes));
 
     PassTotals totals;
-    if (train) {
-      host_leaf = leaves_.Acquire();
+    if (lease.kind() == v1::Lease::TRAIN) {
+      host_leaf = leaves.Acquire();
       RETURN_IF_ERROR(leaf.Lend(host_leaf.data()));
       ASSIGN_OR_RETURN(totals, replica.Train(assignment, weights, leaf));
       RETURN_IF_ERROR(leaf.ReadOnHost().status());
@@ -113,7 +92,7 @@ absl::Status Lanes::Serve(Device& device, const std::stop_token& stop) {
     }
     RETURN_IF_ERROR(weights.Release());
     std::optional<LeaseResult> result =
-        task->tally->Add(task->index, totals, std::exchange(host_leaf, {}));
+        task->tally->Add(task->index, {totals, cache.TakeStats()}, std::exchange(host_leaf, {}));
     task.reset();  // Frees these weights' memory for the ones that answer the push.
     if (result) callback_(*std::move(result));
   }

@@ -2,67 +2,115 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
+#include "common/random.h"
 #include "common/shape.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "worker/data/block_feeder.h"
+#include "worker/data/host_feeder.h"
 
 namespace accrual {
+namespace {
 
-Replica::Replica(const v1::Job& job, const v1::Graph& graph, const Dataset& like, int64_t max_batch,
-                 Device& device, BufferCache& cache, std::stop_token stop)
+int64_t MaxBatch(const v1::Job& job, const std::vector<const Dataset*>& datasets) {
+  return std::min<int64_t>(job.training().batch_size(),
+                           std::ranges::max(datasets, {}, &Dataset::rows)->rows());
+}
+
+}  // namespace
+
+Replica::Replica(const v1::Job& job, const v1::Graph& graph,
+                 const std::vector<const Dataset*>& datasets, Device& device, BufferCache& cache,
+                 std::stop_token stop)
     : job_(job),
-      push_delta_(job.training().push() == v1::Training::DELTA),
+      graph_(graph),
+      like_(*datasets.front()),
+      max_batch_(MaxBatch(job, datasets)),
       size_(graph.size()),
-      output_count_(ElementCount(graph.nodes().rbegin()->output_shape())),
-      segments_(MakeSegments(job.local_optimizer(), graph)),
       device_(device),
       cache_(cache),
       stop_(std::move(stop)),
-      feeder_(like, max_batch, device, cache),
-      network_(graph, job.loss(), max_batch, device, cache),
+      network_(graph, job, max_batch_, device, cache),
+      optimizer_(job.local_optimizer(), graph, device, cache),
       arguments_(cache, sizeof(StepArguments)),
       totals_(cache, sizeof(PassTotals)),
       gradient_(cache, size_ * sizeof(float)),
-      local_weights_(cache, size_ * sizeof(float)) {
-  for (const StateKind kind : {kFirstMoment, kSecondMoment, kMeanGradient}) {
-    state_.emplace_back(cache,
-                        InitialState(job.local_optimizer(), kind) ? size_ * sizeof(float) : 0);
+      replayer_(device, cache) {}
+
+absl::Status Replica::CheckFits() {
+  ASSIGN_OR_RETURN(const size_t needed, BytesNeeded(max_batch_));
+  if (needed <= cache_.budget()) return absl::OkStatus();
+  int64_t fits = 0;
+  for (int64_t too_large = max_batch_; too_large - fits > 1;) {
+    const int64_t batch = (fits + too_large) / 2;
+    ASSIGN_OR_RETURN(const size_t bytes, BytesNeeded(batch));
+    (bytes <= cache_.budget() ? fits : too_large) = batch;
   }
+  return BadInput("one operation needs ", FormatCount(static_cast<int64_t>(needed)),
+                  " bytes of device memory, and ",
+                  FormatCount(static_cast<int64_t>(cache_.budget())),
+                  " are available; raise --device-memory, or ",
+                  fits > 0 ? absl::StrCat("lower training.batch_size to ", fits)
+                           : "use a smaller model, since no batch size fits");
+}
+
+// Buffers take no memory until they are pinned, so a dry run costs only the planning.
+absl::StatusOr<size_t> Replica::BytesNeeded(int64_t batch) {
+  Buffer features(cache_, batch * like_.feature_count() * sizeof(float));
+  Buffer targets(cache_, batch * like_.target_count() * sizeof(float));
+  Buffer weights(cache_, gradient_.capacity());
+  ASSIGN_OR_RETURN(const size_t layers, Network(graph_, job_, batch, device_, cache_)
+                                            .LargestOperation({batch, &features, &targets, &weights,
+                                                               &totals_, &arguments_, &gradient_}));
+  if (!job_.has_local_optimizer()) return layers;
+  return std::max(layers,
+                  BufferCache::Footprint(optimizer_.StepUses(weights, gradient_, arguments_)));
+}
+
+absl::Status Replica::Prepare(const Dataset& dataset, Rows rows) {
+  std::unique_ptr<Feeder>& feeder = feeders_[&dataset];
+  if (!feeder && BlockFeeder::Suits(dataset, max_batch_, cache_)) {
+    feeder = std::make_unique<BlockFeeder>(dataset, max_batch_, device_, cache_);
+  } else if (!feeder) {
+    feeder = std::make_unique<HostFeeder>(dataset, max_batch_, device_, cache_);
+  }
+  feeder_ = feeder.get();
+  return feeder_->Start(rows);
 }
 
 absl::StatusOr<PassTotals> Replica::Train(const v1::Assignment& assignment, Buffer& weights,
                                           Buffer& leaf) {
-  const absl::Cleanup stop_feeder = [&] { feeder_.Stop(); };
-  RETURN_IF_ERROR(ResetForTraining());
-  for (int minibatch = 0; feeder_.has_next(); ++minibatch) {
+  const absl::Cleanup stop_feeder = [&] { feeder_->Stop(); };
+  const bool push_delta = job_.training().push() == v1::Training::DELTA;
+  RETURN_IF_ERROR(cache_.Prefetch(weights));
+  RETURN_IF_ERROR(ResetTotals());
+  RETURN_IF_ERROR(optimizer_.Start());
+  for (int minibatch = 0; feeder_->has_next(); ++minibatch) {
     const bool first = minibatch == 0;
-    ASSIGN_OR_RETURN(Network::Step step, NextStep(first ? weights : local_weights_));
-    const bool steps = push_delta_ || feeder_.has_next();
+    ASSIGN_OR_RETURN(Network::Step step, NextStep(first ? weights : optimizer_.weights()));
+    Sequel sequel{.sum = {}, .steps = push_delta || feeder_->has_next()};
     step.arguments = &arguments_;
     // The leaf is the accumulator, and a pass of one minibatch needs no other buffer.
-    step.gradient = first && !steps ? &leaf : &gradient_;
+    step.gradient = first && !sequel.steps ? &leaf : &gradient_;
+    if (!push_delta && step.gradient != &leaf) sequel.sum = first ? leaf.Write() : leaf.Update();
     RETURN_IF_ERROR(SetArguments(assignment, minibatch));
-
-    RETURN_IF_ERROR(network_.Forward(step));
-    RETURN_IF_ERROR(network_.Loss(step));
-    RETURN_IF_ERROR(network_.Backward(step));
-    if (!push_delta_ && step.gradient != &leaf) RETURN_IF_ERROR(Accumulate(first, leaf));
-    if (steps) RETURN_IF_ERROR(StepLocally(*step.weights));
+    RETURN_IF_ERROR(replayer_.enabled() ? ReplayTrainStep(step, sequel) : TrainStep(step, sequel));
     gradient_.Discard();
   }
-  if (push_delta_) RETURN_IF_ERROR(WriteDelta(weights, leaf));
-  local_weights_.Discard();
-  for (Buffer& state : state_) state.Discard();
+  if (push_delta) RETURN_IF_ERROR(WriteDelta(weights, leaf));
+  optimizer_.Finish();
   RETURN_IF_ERROR(TakeShare(assignment.share(), leaf));
   return ReadTotals();
 }
 
 absl::StatusOr<PassTotals> Replica::Validate(Buffer& weights) {
-  const absl::Cleanup stop_feeder = [&] { feeder_.Stop(); };
-  RETURN_IF_ERROR(Fill(totals_, 0));
-  while (feeder_.has_next()) {
+  const absl::Cleanup stop_feeder = [&] { feeder_->Stop(); };
+  RETURN_IF_ERROR(ResetTotals());
+  while (feeder_->has_next()) {
     ASSIGN_OR_RETURN(const Network::Step step, NextStep(weights));
     RETURN_IF_ERROR(network_.Forward(step));
     RETURN_IF_ERROR(network_.Loss(step));
@@ -72,29 +120,21 @@ absl::StatusOr<PassTotals> Replica::Validate(Buffer& weights) {
 
 absl::Status Replica::Predict(Buffer& weights,
                               const std::function<void(std::span<const float>)>& consume) {
-  const absl::Cleanup stop_feeder = [&] { feeder_.Stop(); };
-  while (feeder_.has_next()) {
+  const absl::Cleanup stop_feeder = [&] { feeder_->Stop(); };
+  const size_t width = ElementCount(graph_.nodes().rbegin()->output_shape());
+  while (feeder_->has_next()) {
     ASSIGN_OR_RETURN(const Network::Step step, NextStep(weights));
     RETURN_IF_ERROR(network_.Forward(step));
     ASSIGN_OR_RETURN(const void* outputs, network_.output().ReadOnHost());
-    consume({static_cast<const float*>(outputs), step.batch * output_count_});
+    consume({static_cast<const float*>(outputs), step.batch * width});
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Network::Step> Replica::NextStep(Buffer& weights) {
   if (stop_.stop_requested()) return absl::CancelledError("the worker is stopping");
-  ASSIGN_OR_RETURN(const Batch batch, feeder_.Next());
+  ASSIGN_OR_RETURN(const Batch batch, feeder_->Next());
   return Network::Step{batch.size, batch.features, batch.targets, &weights, &totals_};
-}
-
-absl::Status Replica::ResetForTraining() {
-  for (const StateKind kind : {kFirstMoment, kSecondMoment, kMeanGradient}) {
-    if (const std::optional<float> value = InitialState(job_.local_optimizer(), kind)) {
-      RETURN_IF_ERROR(Fill(state_[kind], *value));
-    }
-  }
-  return Fill(totals_, 0);
 }
 
 absl::Status Replica::SetArguments(const v1::Assignment& assignment, int minibatch) {
@@ -107,37 +147,39 @@ absl::Status Replica::SetArguments(const v1::Assignment& assignment, int minibat
   return device_.Store(arguments, arguments_.data<StepArguments>());
 }
 
-absl::Status Replica::Accumulate(bool first, Buffer& sum) {
-  ASSIGN_OR_RETURN(const Pins pins,
-                   cache_.Pin({gradient_.Read(), first ? sum.Write() : sum.Update()}));
-  if (first) return device_.Scale(1, gradient_.data(), sum.data(), size_, nullptr);
-  return device_.Add(sum.data(), 1, gradient_.data(), sum.data(), size_);
+absl::Status Replica::TrainStep(const Network::Step& step, const Sequel& sequel) {
+  RETURN_IF_ERROR(network_.Forward(step));
+  RETURN_IF_ERROR(network_.Loss(step));
+  RETURN_IF_ERROR(network_.Backward(step));
+  if (sequel.sum.buffer != nullptr) RETURN_IF_ERROR(Accumulate(sequel.sum));
+  return sequel.steps ? optimizer_.Step(*step.weights, gradient_, arguments_) : absl::OkStatus();
 }
 
-absl::Status Replica::StepLocally(Buffer& weights) {
-  ASSIGN_OR_RETURN(const Pins pins,
-                   cache_.Pin({arguments_.Read(), gradient_.Update(), weights.Read(),
-                               local_weights_.Write(), state_[kFirstMoment].Update(),
-                               state_[kSecondMoment].Update(), state_[kMeanGradient].Update()}));
-  if (job_.local_optimizer().has_clip_norm()) {
-    RETURN_IF_ERROR(device_.Clip(job_.local_optimizer().clip_norm(), gradient_.data(), size_));
+absl::Status Replica::ReplayTrainStep(const Network::Step& step, const Sequel& sequel) {
+  std::vector<Use> uses = {step.features->Read(), step.targets->Read(), step.weights->Read(),
+                           arguments_.Read(),     totals_.Update(),     step.gradient->Write()};
+  RETURN_IF_ERROR(network_.AddScratch(step.batch, uses));
+  if (sequel.sum.buffer != nullptr) uses.push_back(sequel.sum);
+  if (sequel.steps) {
+    // The gradient has no content before the step, and is listed above.
+    std::ranges::remove_copy(optimizer_.StepUses(*step.weights, gradient_, arguments_),
+                             std::back_inserter(uses), &gradient_, &Use::buffer);
   }
-  const UpdateOperands operands{
-      gradient_.data(),
-      weights.data(),
-      local_weights_.data(),
-      {state_[kFirstMoment].data(), state_[kSecondMoment].data(), state_[kMeanGradient].data()}};
-  for (const Segment& segment : segments_) {
-    RETURN_IF_ERROR(device_.Update(&arguments_.data<StepArguments>()->optimizer,
-                                   operands.Slice(segment.begin, segment.end, segment.decay)));
-  }
-  return absl::OkStatus();
+  return replayer_.Run(step.batch, uses, [&] { return TrainStep(step, sequel); });
+}
+
+absl::Status Replica::Accumulate(const Use& sum) {
+  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({gradient_.Read(), sum}));
+  float* values = sum.buffer->data();
+  if (sum.access == Access::kWrite)
+    return device_.Scale(1, gradient_.data(), values, size_, nullptr);
+  return device_.Add(values, 1, gradient_.data(), values, size_);
 }
 
 absl::Status Replica::WriteDelta(Buffer& start, Buffer& delta) {
-  ASSIGN_OR_RETURN(const Pins pins,
-                   cache_.Pin({start.Read(), local_weights_.Read(), delta.Write()}));
-  return device_.Add(start.data(), -1, local_weights_.data(), delta.data(), size_);
+  Buffer& end = optimizer_.weights();
+  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({start.Read(), end.Read(), delta.Write()}));
+  return device_.Add(start.data(), -1, end.data(), delta.data(), size_);
 }
 
 absl::Status Replica::TakeShare(float share, Buffer& leaf) {
@@ -145,9 +187,9 @@ absl::Status Replica::TakeShare(float share, Buffer& leaf) {
   return device_.Scale(share, leaf.data(), leaf.data(), size_, totals_.data<PassTotals>());
 }
 
-absl::Status Replica::Fill(Buffer& buffer, float value) {
-  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({buffer.Write()}));
-  return device_.Fill(value, buffer.data(), buffer.capacity() / sizeof(float));
+absl::Status Replica::ResetTotals() {
+  ASSIGN_OR_RETURN(const Pins pins, cache_.Pin({totals_.Write()}));
+  return device_.Fill(0, totals_.data(), sizeof(PassTotals) / sizeof(float));
 }
 
 absl::StatusOr<PassTotals> Replica::ReadTotals() {

@@ -2,18 +2,19 @@
 
 #include <absl/status/statusor.h>
 
-#include <array>
-#include <deque>
 #include <functional>
+#include <map>
+#include <memory>
 #include <stop_token>
 
 #include "kernels/buffer_cache.h"
 #include "kernels/device.h"
-#include "kernels/optimizer.h"
 #include "proto/wire.pb.h"
 #include "worker/data/dataset.h"
 #include "worker/data/feeder.h"
+#include "worker/local_optimizer.h"
 #include "worker/model/network.h"
+#include "worker/replayer.h"
 
 namespace accrual {
 
@@ -21,12 +22,15 @@ namespace accrual {
 // assignment to the next, so any replica of the same kind gives the same bits.
 class Replica {
  public:
-  // Takes minibatches of at most `max_batch` rows, with `like`'s columns.
-  Replica(const v1::Job& job, const v1::Graph& graph, const Dataset& like, int64_t max_batch,
+  // The arguments must outlive the replica. It takes device memory only as it needs it.
+  Replica(const v1::Job& job, const v1::Graph& graph, const std::vector<const Dataset*>& datasets,
           Device& device, BufferCache& cache, std::stop_token stop = {});
 
+  // Fails if one operation of training exceeds the cache's budget, and names a batch that fits.
+  absl::Status CheckFits();
+
   // Names the rows of the next pass, and starts on their data. It needs no weights yet.
-  absl::Status Prepare(const Dataset& dataset, Rows rows) { return feeder_.Start(dataset, rows); }
+  absl::Status Prepare(const Dataset& dataset, Rows rows);
 
   // The local pass. Writes the assignment's share of its contribution to `leaf`.
   absl::StatusOr<PassTotals> Train(const v1::Assignment& assignment, Buffer& weights, Buffer& leaf);
@@ -37,31 +41,39 @@ class Replica {
   absl::Status Predict(Buffer& weights, const std::function<void(std::span<const float>)>& consume);
 
  private:
+  // What follows a minibatch's backward pass.
+  struct Sequel {
+    Use sum;  // Where the gradient is added, or copied if it is the first; null if nowhere.
+    bool steps = false;
+  };
+
+  absl::StatusOr<size_t> BytesNeeded(int64_t batch);
   absl::StatusOr<Network::Step> NextStep(Buffer& weights);
-  absl::Status ResetForTraining();
   absl::Status SetArguments(const v1::Assignment& assignment, int minibatch);
-  absl::Status Accumulate(bool first, Buffer& sum);
-  absl::Status StepLocally(Buffer& weights);
+  absl::Status TrainStep(const Network::Step& step, const Sequel& sequel);
+  absl::Status ReplayTrainStep(const Network::Step& step, const Sequel& sequel);
+  absl::Status Accumulate(const Use& sum);
   absl::Status WriteDelta(Buffer& start, Buffer& delta);
   absl::Status TakeShare(float share, Buffer& leaf);
-  absl::Status Fill(Buffer& buffer, float value);
+  absl::Status ResetTotals();
   absl::StatusOr<PassTotals> ReadTotals();
 
   const v1::Job& job_;
-  const bool push_delta_;
+  const v1::Graph& graph_;
+  const Dataset& like_;
+  const int64_t max_batch_;
   const size_t size_;
-  const size_t output_count_;
-  const std::vector<Segment> segments_;
   Device& device_;
   BufferCache& cache_;
   std::stop_token stop_;
-  Feeder feeder_;
+  std::map<const Dataset*, std::unique_ptr<Feeder>> feeders_;
+  Feeder* feeder_ = nullptr;  // The one that was prepared.
   Network network_;
+  LocalOptimizer optimizer_;
   Buffer arguments_;
   Buffer totals_;
   Buffer gradient_;
-  Buffer local_weights_;
-  std::deque<Buffer> state_;  // By StateKind; of no bytes where the optimizer keeps none.
+  Replayer replayer_;
 };
 
 }  // namespace accrual

@@ -100,7 +100,7 @@ class ReplicaTest : public testing::Test {
   const Dataset dataset_ = ValueOf(LoadSplit(file_.job, graph_, "train", std::nullopt));
   const std::unique_ptr<Device> device_ = MakeCpuDevice(1);
   BufferCache cache_{*device_, {}};
-  Replica replica_{file_.job, graph_, dataset_, 16, *device_, cache_};
+  Replica replica_{file_.job, graph_, {&dataset_}, *device_, cache_};
   Buffer weights_{cache_, graph_.size() * sizeof(float)};
   Buffer leaf_{cache_, graph_.size() * sizeof(float)};
 };

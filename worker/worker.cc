@@ -1,16 +1,20 @@
 #include "worker/worker.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "common/chunks.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
 #include "worker/lanes.h"
+#include "worker/replica.h"
+#include "worker/team.h"
 
 namespace accrual {
 namespace {
@@ -67,11 +71,19 @@ absl::Status CheckLease(const v1::Lease& lease, const Workload& workload) {
   return absl::InternalError("the server sent a lease that does not fit the job");
 }
 
+// Tells the user now, and not in the middle of a pass, if the device's memory cannot do.
+absl::Status CheckMemory(const Workload& workload, const Hardware& hardware) {
+  if (!hardware.cache.budget) return absl::OkStatus();
+  Device& device = *hardware.devices.front();
+  RETURN_IF_ERROR(device.BindThread());
+  BufferCache cache(device, hardware.cache);
+  return Replica(workload.job, workload.graph, workload.datasets(), device, cache).CheckFits();
+}
+
 class Worker {
  public:
-  Worker(Connection& connection, std::span<const std::unique_ptr<Device>> devices,
-         const WorkerOptions& options)
-      : connection_(connection), devices_(devices), options_(options) {}
+  Worker(Connection& connection, const Hardware& hardware, const WorkerOptions& options)
+      : connection_(connection), hardware_(hardware), options_(options) {}
 
   // OK once the stream has ended, for whatever reason.
   absl::Status Run() {
@@ -86,38 +98,59 @@ class Worker {
     const v1::Welcome& welcome = message.welcome();
     ASSIGN_OR_RETURN(JobData data, LoadJobData(welcome.job(), welcome.graph(), options_.data_root));
     const Workload workload{welcome.job(), welcome.graph(), std::move(data)};
-    devices_ = devices_.first(std::min<size_t>(devices_.size(), workload.job.training().slots()));
+    RETURN_IF_ERROR(CheckMemory(workload, hardware_));
     SendReady(workload);
     RETURN_IF_ERROR(Serve(workload));
     return failure_;
   }
 
  private:
+  int LanesFor(const Workload& workload) const {
+    return std::min(static_cast<int>(hardware_.devices.size()), workload.job.training().slots());
+  }
+
   void SendReady(const Workload& workload) {
     v1::WorkerMessage message;
     v1::Ready& ready = *message.mutable_ready();
-    ready.set_lanes(static_cast<int>(devices_.size()));
-    ready.set_platform(absl::StrCat("accrual ", kRelease, ", ", devices_.front()->Describe()));
+    ready.set_lanes(LanesFor(workload));
+    std::set<std::string> kinds;
+    for (const auto& device : hardware_.devices) kinds.insert(device->Describe());
+    for (const std::string& kind : kinds)
+      ready.add_platforms(absl::StrCat("accrual ", kRelease, ", ", kind));
     *ready.mutable_train() = workload.data.train.Describe();
     if (workload.data.validation)
       *ready.mutable_validation() = workload.data.validation->Describe();
     connection_.Send(message);
     spdlog::info("joined job {} with {} lane(s) on {}", Printable(workload.job.name()),
-                 ready.lanes(), devices_.front()->Describe());
+                 ready.lanes(), absl::StrJoin(kinds, "; "));
+    if (hardware_.team && std::cmp_less(ready.lanes(), hardware_.devices.size())) {
+      spdlog::warn("there are more GPUs than the job's {} slot(s), so some will idle",
+                   ready.lanes());
+    }
+    if (hardware_.devices.front()->is_host() &&
+        workload.job.training().precision() != v1::Training::FP32) {
+      spdlog::warn("training.precision is for GPUs; the CPU computes in fp32");
+    }
+  }
+
+  std::unique_ptr<Engine> MakeEngine(const Workload& workload) {
+    Engine::Callback push = [this](absl::StatusOr<LeaseResult> result) { Push(std::move(result)); };
+    if (hardware_.team) return std::make_unique<Team>(workload, hardware_, std::move(push));
+    return std::make_unique<Lanes>(workload, hardware_, LanesFor(workload), std::move(push));
   }
 
   absl::Status Serve(const Workload& workload) {
-    WeightReceiver weights(workload.graph.size(), *devices_.front());
-    Lanes lanes(workload, devices_, options_.cache,
-                [this](absl::StatusOr<LeaseResult> result) { Push(std::move(result)); });
-    const absl::Cleanup wake_lanes = [&] { weights.Abandon(); };
+    WeightReceiver weights(workload.graph.size(), *hardware_.devices.front());
+    const std::unique_ptr<Engine> engine = MakeEngine(workload);
+    const absl::Cleanup wake_engine = [&] { weights.Abandon(); };
     for (v1::ServerMessage message; connection_.Receive(message); message.Clear()) {
       absl::Status status;
-      for (v1::Lease& lease : *message.mutable_leases()) {
-        status.Update(CheckLease(lease, workload));
-        if (!status.ok()) break;
-        const std::shared_future<Floats>& future = weights.Expect(lease.version());
-        lanes.Submit(std::move(lease), future);
+      for (const v1::Lease& lease : message.leases()) status.Update(CheckLease(lease, workload));
+      if (status.ok() && !message.leases().empty()) {
+        const std::shared_future<Floats>& future = weights.Expect(message.leases(0).version());
+        engine->Submit({std::make_move_iterator(message.mutable_leases()->begin()),
+                        std::make_move_iterator(message.mutable_leases()->end())},
+                       future);
       }
       if (status.ok() && message.has_weights()) status = weights.Add(message.weights());
       if (!status.ok()) {
@@ -132,6 +165,7 @@ class Worker {
   void Push(absl::StatusOr<LeaseResult> result) {
     const std::lock_guard lock(send_mutex_);
     if (!result.ok()) {
+      if (failure_.ok() && options_.on_failure) options_.on_failure(result.status());
       failure_.Update(result.status());
       connection_.Cancel();
       return;
@@ -147,7 +181,7 @@ class Worker {
   }
 
   Connection& connection_;
-  std::span<const std::unique_ptr<Device>> devices_;
+  const Hardware& hardware_;
   const WorkerOptions& options_;
   std::mutex send_mutex_;
   absl::Status failure_;  // Guarded by send_mutex_ while there are lanes.
@@ -155,9 +189,9 @@ class Worker {
 
 }  // namespace
 
-absl::Status RunWorker(Connection& connection, std::span<const std::unique_ptr<Device>> devices,
+absl::Status RunWorker(Connection& connection, const Hardware& hardware,
                        const WorkerOptions& options) {
-  if (const absl::Status status = Worker(connection, devices, options).Run(); !status.ok()) {
+  if (const absl::Status status = Worker(connection, hardware, options).Run(); !status.ok()) {
     connection.Cancel();
     return status;
   }

@@ -3,26 +3,25 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
-#include <memory>
+#include <functional>
 #include <optional>
-#include <span>
 #include <string>
 
-#include "kernels/buffer_cache.h"
-#include "kernels/device.h"
 #include "worker/connection.h"
+#include "worker/hardware.h"
 
 namespace accrual {
 
 struct WorkerOptions {
   std::string name;
   std::optional<std::filesystem::path> data_root;
-  CacheOptions cache;
+  // Called as soon as a device fails, before the clean-up, which a broken driver could stall.
+  std::function<void(const absl::Status&)> on_failure;
 };
 
-// Works for the server, with a lane on each device, until the stream ends. Returns OK if the job
+// Works for the server until the stream ends. Returns OK if the job
 // has finished, kAborted if the server stopped it, and kUnavailable if the server was lost.
-absl::Status RunWorker(Connection& connection, std::span<const std::unique_ptr<Device>> devices,
+absl::Status RunWorker(Connection& connection, const Hardware& hardware,
                        const WorkerOptions& options);
 
 }  // namespace accrual

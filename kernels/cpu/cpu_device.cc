@@ -13,6 +13,7 @@
 #include "kernels/cpu/conv_pool.h"
 #include "kernels/cpu/denormals.h"
 #include "kernels/cpu/layers.h"
+#include "kernels/cpu/matrix_math.h"
 #include "kernels/cpu/primitive.h"
 #include "kernels/cpu/vector_math.h"
 
@@ -76,6 +77,18 @@ class CpuDevice : public Device {
     return PlanCpuLayer(context_, spec);
   }
 
+  std::unique_ptr<Recording> NewRecording() override { return nullptr; }
+
+  absl::Status Gather(const Gathering& gathering, float* batch) override {
+    for (const void* row : gathering.rows) {
+      for (int64_t i = 0; i < gathering.width; ++i) {
+        *batch++ = GatheredValue(row, gathering.bytes, i, gathering.scalings,
+                                 gathering.width / gathering.channels);
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Loss(const LossSpec& spec, const float* outputs, const float* targets,
                     float* gradients, PassTotals* totals) override {
     for (int64_t row = 0; row < spec.batch; ++row) {
@@ -108,14 +121,25 @@ class CpuDevice : public Device {
     return absl::OkStatus();
   }
 
-  absl::Status Clip(double max_norm, float* values, size_t count) override {
-    const auto factor = static_cast<float>(ClipFactor(L2Norm(values, count), max_norm));
-    if (factor < 1) ScaleFloats(factor, values, values, count);
+  absl::Status ScaleByNorm(const NormRule& rule, float* values, size_t count) override {
+    const auto factor = static_cast<float>(rule.FactorFor(L2Norm(values, count)));
+    if (factor != 1) ScaleFloats(factor, values, values, count);
     return absl::OkStatus();
   }
 
   absl::Status Update(const OptimizerStep* step, const UpdateOperands& operands) override {
     UpdateWeights(*step, operands);
+    return absl::OkStatus();
+  }
+
+  absl::Status Multiply(const MatrixProduct& product, const float* a, const float* b,
+                        float* c) override {
+    MultiplyMatrices(product, a, b, c);
+    return absl::OkStatus();
+  }
+
+  absl::Status MultiplySelf(const SelfProduct& product, const float* a, float* c) override {
+    MultiplyBySelf(product, a, c);
     return absl::OkStatus();
   }
 

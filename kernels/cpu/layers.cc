@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "kernels/cpu/conv_pool.h"
 #include "kernels/cpu/vector_math.h"
+#include "kernels/dropout.h"
 
 namespace accrual {
 namespace {

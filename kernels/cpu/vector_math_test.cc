@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "common/testing.h"
+#include "kernels/cpu/matrix_math.h"
 
 namespace accrual {
 namespace {
@@ -31,6 +32,12 @@ std::vector<double> RunEverything() {
     }
     results.insert(results.end(), weights.begin(), weights.end());
   }
+  const std::vector<float> matrix = RandomFloats(size_t{300} * 41, 1);
+  std::vector<float> product(size_t{41} * 41);
+  MultiplyMatrices({41, 41, 300, false, false, 0.3}, matrix.data(), matrix.data(), product.data());
+  results.insert(results.end(), product.begin(), product.end());
+  MultiplyBySelf({41, 300, true, 0.7}, matrix.data(), product.data());
+  results.insert(results.end(), product.begin(), product.end());
   return results;
 }
 

@@ -37,6 +37,11 @@ struct Array {
   Shape row_shape() const { return {shape.begin() + 1, shape.end()}; }
   bool is_integer() const { return type < ElementType::kFloat16; }
 
+  // Whether a device can read the bytes as they are.
+  bool is_native() const {
+    return type == ElementType::kUint8 || (type == ElementType::kFloat32 && !big_endian);
+  }
+
   // Converts the elements from number `first` on.
   void Read(int64_t first, std::span<float> values) const;
 };

@@ -151,7 +151,7 @@ absl::StatusOr<Dataset> LoadSplit(const v1::Job& job, const v1::Graph& graph,
                                   const std::optional<std::filesystem::path>& root) {
   const v1::Data::Source& source = split == "train" ? job.data().train() : job.data().validation();
   const auto load = [&]() -> absl::StatusOr<Dataset> {
-    ASSIGN_OR_RETURN(const auto start, root ? *root : ExpandPath(job.data().root(), ""));
+    ASSIGN_OR_RETURN(const auto start, root ? *root : ExpandPath(job.data().root(), job.folder()));
     ASSIGN_OR_RETURN(const auto features, ExpandPath(source.features(), start));
     ASSIGN_OR_RETURN(const auto labels, ExpandPath(source.labels(), start));
     return Dataset::Load(job, graph, features, labels);

@@ -18,6 +18,12 @@ using Rows = std::span<const uint32_t>;
 // Examples that have been checked against the model. Immutable, so threads may share it.
 class Dataset {
  public:
+  // input = (raw * scale - mean) / std, as one multiplication and one addition.
+  struct Scaling {
+    float factor;
+    float shift;
+  };
+
   // Without `labels`, it serves for predictions only.
   static absl::StatusOr<Dataset> Load(const v1::Job& job, const v1::Graph& graph,
                                       const std::filesystem::path& features,
@@ -27,6 +33,10 @@ class Dataset {
   int64_t feature_count() const { return feature_count_; }
   int64_t target_count() const { return target_count_; }
 
+  const Array& features() const { return features_; }
+  const std::optional<Array>& labels() const { return labels_; }
+  std::span<const Scaling> scalings() const { return scalings_; }
+
   // Reads all of the data.
   v1::DataInfo Describe() const;
 
@@ -34,12 +44,6 @@ class Dataset {
   void Gather(Rows rows, float* features, float* targets) const;
 
  private:
-  // input = (raw * scale - mean) / std, as one multiplication and one addition.
-  struct Scaling {
-    float factor;
-    float shift;
-  };
-
   Dataset() = default;
 
   Array features_;

@@ -31,8 +31,7 @@ Floats Draw(int64_t seed, const v1::Graph& graph) {
 }
 
 absl::StatusOr<Floats> Load(const v1::Job& job, const v1::Graph& graph) {
-  ASSIGN_OR_RETURN(const auto root, ExpandPath(job.data().root(), ""));
-  ASSIGN_OR_RETURN(const auto path, ExpandPath(job.model().init(), root));
+  ASSIGN_OR_RETURN(const auto path, ExpandPath(job.model().init(), job.folder()));
   return LoadWeights(path, graph);
 }
 

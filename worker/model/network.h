@@ -30,12 +30,17 @@ class Network {
     Buffer* gradient = nullptr;
   };
 
-  Network(const v1::Graph& graph, v1::Job::Loss loss, int64_t max_batch, Device& device,
+  Network(const v1::Graph& graph, const v1::Job& job, int64_t max_batch, Device& device,
           BufferCache& cache);
 
   absl::Status Forward(const Step& step);
   absl::Status Loss(const Step& step);
   absl::Status Backward(const Step& step);
+
+  // Adds the network's own buffers that a training step uses, as scratch.
+  absl::Status AddScratch(int64_t batch, std::vector<Use>& uses);
+  // The most device memory that one operation of a training step pins.
+  absl::StatusOr<size_t> LargestOperation(const Step& step);
 
   // Forward's result, in PyTorch's order.
   Buffer& output() { return outputs_.back(); }
@@ -47,6 +52,9 @@ class Network {
   };
 
   absl::StatusOr<const std::vector<PlannedLayer>*> Plan(int64_t batch);
+  Uses ForwardUses(const Step& step, size_t index, const PlannedLayer& planned);
+  Uses LossUses(const Step& step);
+  Uses BackwardUses(const Step& step, size_t index, const PlannedLayer& planned);
   absl::Status ClearGaps(Buffer& gradient);
   absl::Status Forward(const Step& step, size_t index, const PlannedLayer& planned);
   absl::Status Backward(const Step& step, size_t index, const PlannedLayer& planned);
@@ -59,6 +67,8 @@ class Network {
 
   Device& device_;
   BufferCache& cache_;
+  const int64_t max_batch_;
+  const v1::Training& training_;
   const LossKind loss_;
   const std::vector<Operation> operations_;
   std::vector<std::pair<size_t, size_t>> gaps_;  // Between the parameters: offset and count.

@@ -1,4 +1,4 @@
-#include "kernels/layer.h"
+#include "kernels/dropout.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,26 @@
+#include "cli/watchdog.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+#include <iostream>
+
+#include "cli/exit_code.h"
+#include "common/text.h"
+
+namespace accrual {
+
+Watchdog::Watchdog()
+    : thread_([this](const std::stop_token& stop) {
+        const std::optional<absl::Status> failure = failures_.Pop();
+        if (!failure) return;
+        std::mutex mutex;
+        std::unique_lock lock(mutex);
+        std::condition_variable_any().wait_for(lock, stop, std::chrono::seconds(30),
+                                               [] { return false; });
+        if (stop.stop_requested()) return;
+        std::cerr << "error: " << Printable(failure->message()) << "; the clean-up did not end\n";
+        std::_Exit(kExitFailed);
+      }) {}
+
+}  // namespace accrual

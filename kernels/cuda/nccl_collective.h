@@ -1,0 +1,19 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <vector>
+
+#include "kernels/collective.h"
+#include "kernels/cuda/context.h"
+#include "kernels/cuda/transfer_gate.h"
+
+namespace accrual::cuda {
+
+// One rank for each context, working on its compute stream.
+absl::StatusOr<std::unique_ptr<Collective>> ConnectWithNccl(std::vector<const Context*> ranks,
+                                                            TransferGate& gate,
+                                                            const CollectiveOptions& options);
+
+}  // namespace accrual::cuda

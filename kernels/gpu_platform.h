@@ -1,0 +1,45 @@
+// The CUDA plugin, as the program sees it.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/collective.h"
+#include "kernels/device.h"
+
+namespace accrual {
+
+struct GpuInfo {
+  std::string description;
+  size_t total_bytes = 0;
+};
+
+struct OpenedGpu {
+  std::unique_ptr<Device> device;
+  size_t free_bytes = 0;  // Once the libraries have taken theirs.
+};
+
+// Must outlive its devices and collectives. Its end resets the GPUs that it opened.
+class GpuPlatform {
+ public:
+  virtual ~GpuPlatform() = default;
+
+  virtual std::string LibraryVersions() const = 0;
+  // Fails, and says why, if there is none.
+  virtual absl::StatusOr<std::vector<GpuInfo>> List() const = 0;
+  // With `sync_kernels`, the device waits after every kernel, and so can name one that fails.
+  virtual absl::StatusOr<OpenedGpu> Open(int index, bool sync_kernels) = 0;
+  // The devices must be this platform's, on different GPUs, and outlive the collective.
+  virtual absl::StatusOr<std::unique_ptr<Collective>> Connect(
+      std::span<const std::unique_ptr<Device>> devices, const CollectiveOptions& options) = 0;
+};
+
+// The plugin's one symbol. It returns null if `release` is not its own.
+using GpuPluginEntry = GpuPlatform*(const char* release);
+inline constexpr const char* kGpuPluginEntry = "accrual_gpu_platform";
+
+}  // namespace accrual

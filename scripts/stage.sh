@@ -1,0 +1,45 @@
+# Sourced by the scripts that build archives.
+# shellcheck shell=bash
+source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
+
+# stage FOLDER [PROGRAM...]: copies the program, its CUDA plugin if it has one, those other
+# programs, the examples, and every library that they need except glibc's and NVIDIA's.
+stage() {
+  local folder=$1 env program
+  env=$(ensure_env environment.yml)
+  program=$("$ACCRUAL_ROOT/scripts/build.sh")
+  mkdir -p "$folder/bin" "$folder/lib"
+  # The runfiles name this build's files, whatever else is left in the output folder.
+  install "$program".runfiles/accrual/* "${@:2}" "$folder/bin"
+  cp -r "$ACCRUAL_ROOT/examples" "$folder"
+  env -u LD_LIBRARY_PATH ldd "$folder"/bin/* |
+    awk -v prefix="$env/" 'index($3, prefix) == 1 && !seen[$1]++ { print $1, $3 }' |
+    while read -r name path; do install "$path" "$folder/lib/$name"; done
+  "$env/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded "$folder"/bin/* "$folder"/lib/*
+
+  # Conda's libraries already search their own folder. Our programs must find those first, but the
+  # plugin's path gives way to LD_LIBRARY_PATH, so that users can choose NVIDIA's libraries.
+  # shellcheck disable=SC2016 # The loader expands it.
+  local own='$ORIGIN/../lib'
+  for program in "$folder"/bin/*; do
+    if [[ $program == *.so ]]; then
+      "$env/bin/patchelf" --remove-rpath "$program"
+      "$env/bin/patchelf" --set-rpath "$own:/usr/local/cuda/lib64" "$program"
+    else
+      "$env/bin/patchelf" --force-rpath --set-rpath "$own" "$program"
+    fi
+  done
+}
+
+# Makes $work, a temporary folder that goes when the script ends.
+make_work_folder() {
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+}
+
+# pack NAME: packs $work/accrual as dist/NAME, and prints its path.
+pack() {
+  mkdir -p "$ACCRUAL_ROOT/dist"
+  tar -C "$work" --owner=0 --group=0 -czf "$ACCRUAL_ROOT/dist/$1" accrual
+  echo "$ACCRUAL_ROOT/dist/$1"
+}

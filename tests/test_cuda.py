@@ -1,0 +1,305 @@
+"""The real CUDA plugin under the stand-in, which aborts on any leak or misuse."""
+
+import collections
+import os
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.harness import (
+    BINARY,
+    ROOT,
+    TIMEOUT,
+    accrual,
+    example,
+    fashion,
+    model_bytes,
+    sets,
+    summary,
+    train,
+    write_job,
+)
+
+STAND_IN = ROOT / "bazel-bin/kernels/cuda/stand_in/libcuda.so.1"
+MODEL_BYTES = 4 * 62_080  # LeNet-5's flat buffer, gaps included.
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _built():
+    if not os.path.exists(os.path.join(os.path.dirname(BINARY), "libaccrual_cuda.so")):
+        assert not os.environ.get("CI"), "CI needs the CUDA toolkit"
+        pytest.skip("there is no CUDA toolkit to build the plugin with")
+    targets = ["//kernels/cuda/stand_in:libcuda.so.1", "//kernels/cuda:conformance"]
+    subprocess.run([ROOT / "scripts/bazel", "build", *targets], check=True, capture_output=True)
+
+
+def machine(**settings):
+    variables = {f"STAND_IN_{name.upper()}": str(value) for name, value in settings.items()}
+    return {**os.environ, "LD_PRELOAD": str(STAND_IN), **variables}
+
+
+def run(job, out, *args, workers=1, **settings):
+    """Trains on the stand-in's GPUs. Returns the summary, and the counts of each worker."""
+    report = out.with_suffix(".counts")
+    environment = machine(report=report, **settings)
+    result = accrual("train", job, "--out", out, "--workers", workers, *args, env=environment)
+    assert "stand-in:" not in result.stderr
+    assert "a worker" not in result.stderr, "a worker died"
+    counts = [
+        collections.Counter({name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", line)})
+        for line in report.read_text().splitlines()
+    ]
+    assert len(counts) == workers, "every worker cleans up and exits by itself"
+    return summary(out), counts
+
+
+def distance(a, b):
+    """The largest relative L2 difference between two runs' tensors."""
+    a, b = (load_file(out / "model.safetensors") for out in (a, b))
+    return max(np.linalg.norm(a[name] - b[name]) / np.linalg.norm(b[name]) for name in b)
+
+
+def lenet_job(folder, name="bsp", rows=150, validate=True, **training):
+    job = example(name)
+    if name == "bsp":
+        job["model"]["layers"].insert(-1, {"dropout": {"p": 0.3}})
+    job["training"].update({"epochs": 1, "batch_size": 8, "push_every": 3, **training})
+    job["data"].update(mean=0.3, std=0.4)
+    images, labels = fashion("train")
+    return write_job(folder / "job", job, images[:rows], labels[:rows].astype("i8"), validate)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "settings"),
+    [
+        ("bsp", 150, ["training.push_every=1"]),
+        ("bsp", 150, ["training.push=delta", "local_optimizer={type: sgd, lr: 0.05}"]),
+        ("bsp", 150, ["local_optimizer={type: muon, lr: 0.01, adamw_lr: 0}"]),
+        ("lenet", 40, []),
+    ],
+    ids=["lenet5", "delta", "muon", "lenet"],
+)
+def test_a_short_job_matches_the_cpu(tmp_path, name, rows, settings):
+    job = lenet_job(tmp_path, name, rows)
+    cpu = train(job, tmp_path / "cpu", "--device", "cpu", *sets(*settings))
+    gpu, _ = run(job, tmp_path / "gpu", "--device", "cuda", *sets(*settings))
+    train(job, tmp_path / "start", *sets("optimizer.lr=0"))
+    assert distance(tmp_path / "gpu", tmp_path / "cpu") < 1e-5
+    assert distance(tmp_path / "start", tmp_path / "cpu") > 1e-3
+    assert gpu["validation_loss"] == pytest.approx(cpu["validation_loss"], rel=1e-5)
+
+
+def test_lower_precisions_are_close_but_not_the_same(tmp_path):
+    job = lenet_job(tmp_path)
+    for precision in ("fp32", "tf32", "bf16"):
+        run(job, tmp_path / precision, *sets(f"training.precision={precision}"))
+    assert 1e-6 < distance(tmp_path / "tf32", tmp_path / "fp32") < 0.05
+    assert 1e-6 < distance(tmp_path / "bf16", tmp_path / "fp32") < 0.05
+    arguments = ["train", job, "--out", tmp_path / "mixed", *sets("training.precision=bf16")]
+    assert "runs in tf32" in accrual(*arguments, env=machine(fault="no_bf16_convolution")).stderr
+
+
+def test_only_a_deterministic_job_is_exact(tmp_path):
+    result, _ = run(lenet_job(tmp_path, deterministic=False), tmp_path / "out")
+    assert result["inexact_reasons"] == ["training.deterministic is false"]
+
+
+def test_the_bytes_do_not_depend_on_how_gpus_are_used(tmp_path):
+    job = lenet_job(tmp_path, epochs=2)
+    ways = {
+        "one": (1, []),
+        "sync": (1, ["--sync-kernels"]),
+        "lanes": (1, ["--lanes", 3]),
+        "spread": (3, []),
+        "three": (1, ["--device", "cuda:3,1,0"]),
+        "four": (1, ["--device", "cuda:0,1,2,3"]),
+        "pairs": (2, ["--device", "cuda:0,1,2,3"]),
+    }
+    results = {way: run(job, tmp_path / way, *a, workers=n, gpus=4) for way, (n, a) in ways.items()}
+    assert len({model_bytes(tmp_path / way) for way in ways}) == 1
+    assert all(result["exact"] for result, _ in results.values())
+
+    def gpus(way):
+        return sorted(sorted(key for key in counts if "gpu" in key) for counts in results[way][1])
+
+    assert gpus("spread") == [["gpu0"], ["gpu1"], ["gpu2"]]
+    assert gpus("pairs") == [["gpu0", "gpu2"], ["gpu1", "gpu3"]]
+    result, (counts,) = results["four"]
+    assert result["bytes_pushed"] == result["updates"] * MODEL_BYTES, "one push for the machine"
+    assert counts["nccl_sends"] == 3 * result["updates"]
+    assert counts["nccl_broadcasts"] == 4 * result["updates"]
+
+
+def test_asp_keeps_several_gpus_busy(tmp_path):
+    job = lenet_job(tmp_path, consistency="asp")
+    result, _ = run(job, tmp_path / "out", "--device", "cuda:0,1", gpus=2)
+    assert result["examples"] == 150
+    assert result["staleness_max"] > 0
+
+
+def test_a_local_pass_stays_on_the_device(tmp_path):
+    job = lenet_job(tmp_path, rows=160, validate=False, slots=1, batch_size=2, push_every=40)
+    result, (counts,) = run(job, tmp_path / "out")
+    assert result["updates"] == 2
+    assert counts["uploaded_pinned"] == 2 * MODEL_BYTES
+    assert counts["downloaded_pinned"] == 2 * (MODEL_BYTES + 24)
+    assert counts["downloaded_pageable"] == 0
+    assert counts["uploaded_pageable"] == 160 * (784 + 4) + 8, "the data set goes up once"
+    assert result["device_bytes_uploaded"] == counts["uploaded_pinned"] + 160 * 788 + 8
+    assert result["device_bytes_downloaded"] == counts["downloaded_pinned"]
+    assert counts["graph_launches"] >= 80 - 4
+
+    _, (longer,) = run(
+        job, tmp_path / "longer", *sets("training.batch_size=1", "training.push_every=80")
+    )
+    for name in ("synchronisations", "allocations"):
+        assert longer[name] == counts[name], f"{name} do not grow with the steps"
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("rows", [70, 700], ids=["data in blocks", "data streamed"])
+def test_a_job_larger_than_the_device_gives_the_same_bytes(tmp_path, device, rows):
+    job = lenet_job(tmp_path, rows=rows, validate=False, slots=2, batch_size=16)
+    # Deep, so that no single operation comes near half of the whole.
+    layers = [
+        "conv2d: {out_channels: 4, kernel_size: 3, stride: 2}",
+        *["relu", "dropout: {p: 0.1}"] * 14,
+    ]
+    layers += ["max_pool2d: {kernel_size: 2}", "flatten", "linear: {out_features: 10}"]
+    job_arguments = ["--device", device, *sets(f"model.layers=[{', '.join(layers)}]")]
+
+    def go(name, *args):
+        arguments = ["train", job, "--out", tmp_path / name, "--workers", 1, "--lanes", 1]
+        accrual(*arguments, *job_arguments, *args, env=machine())
+        return summary(tmp_path / name)
+
+    free = go("free", "--device-memory", "1G")
+    assert free["device_evictions"] == 0
+    budget = free["device_peak_bytes"] // 2 - 1
+    for policy, *more in [["lru"], ["lfu"], ["min_evict"], ["lru", "--eager-free"]]:
+        name = policy + "".join(more)
+        tight = go(name, "--device-memory", budget, "--eviction", policy, *more)
+        assert tight["device_evictions"] > 0
+        assert tight["device_peak_bytes"] <= budget
+        assert model_bytes(tmp_path / name) == model_bytes(tmp_path / "free")
+
+
+def test_an_operation_that_cannot_fit_names_a_batch_that_does(tmp_path):
+    job = lenet_job(tmp_path, batch_size=64)
+    arguments = ["train", job, "--out", tmp_path / "out", "--device-memory", "1.5MiB"]
+    error = accrual(*arguments, code=2, env=machine()).stderr
+    match = re.search(r"needs [\d,]+ bytes .* 1,572,864 are available.*batch_size to (\d+)", error)
+    batch = int(match[1])
+    accrual(*arguments, *sets(f"training.batch_size={batch + 1}"), code=2, env=machine())
+    accrual(*arguments, *sets(f"training.batch_size={batch}"), env=machine())
+
+
+def test_the_default_budget_is_what_the_gpu_has_free(tmp_path):
+    capacity = (32 << 20) + 2_000_000  # cuBLAS takes 32 MiB.
+    result, _ = run(lenet_job(tmp_path), tmp_path / "out", memory=capacity)
+    assert result["device_evictions"] > 0
+    assert result["device_peak_bytes"] <= 1_800_000
+
+
+def test_a_step_that_cannot_be_captured_still_runs(tmp_path):
+    job = lenet_job(tmp_path)
+    run(job, tmp_path / "graphs")
+    _, (counts,) = run(job, tmp_path / "none", fault="capture")
+    assert counts["graph_launches"] == 0
+    assert model_bytes(tmp_path / "none") == model_bytes(tmp_path / "graphs")
+
+
+@pytest.mark.parametrize(
+    ("fault", "arguments", "expected"),
+    [
+        ("kernel", [], "illegal memory access.*--sync-kernels names the kernel"),
+        ("kernel", ["--sync-kernels"], "LaunchGather failed: an illegal memory access"),
+        ("nccl_error", ["--device", "cuda:0,1,2,3"], r"GPU \d: ncclSend failed"),
+        ("nccl_hang", ["--device", "cuda:0,1,2,3", "--nccl-timeout", 2], "did not finish within 2"),
+    ],
+)
+def test_a_failing_gpu_ends_its_worker_and_not_the_job(tmp_path, start, fault, arguments, expected):
+    job = lenet_job(tmp_path)
+    server = start("server", job, "--out", tmp_path / "out", "--listen", "127.0.0.1:0")
+    worker = ["worker", "--server", server.expect(r"listening on (\S+)")[1]]
+    log = accrual(*worker, *arguments, code=1, env=machine(gpus=4, fault=fault)).stderr
+    assert re.search(f"error: .*{expected}", log)
+    assert "clean-up did not end" not in log
+    accrual(*worker, env=machine())
+    server.finish()
+    run(job, tmp_path / "calm")
+    assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "calm")
+
+
+def test_choosing_a_device(tmp_path):
+    job = lenet_job(tmp_path)
+    listing = accrual("devices", env=machine(gpus=2)).stdout
+    assert re.search(r"cpu .*oneDNN.*\nlibraries .*cuDNN 9.*NCCL 2.*\ncuda:0 .*\ncuda:1 ", listing)
+    arguments = ["train", job, "--out", tmp_path / "out"]
+    for device, gpus, expected in [
+        ("cuda", 0, "no CUDA-capable device"),
+        ("cuda:1", 1, "there is no GPU 1"),
+        ("cuda:0,0", 1, "different GPUs"),
+    ]:
+        assert (
+            expected
+            in accrual(*arguments, "--device", device, code=2, env=machine(gpus=gpus)).stderr
+        )
+    assert "using the CPU, because" in accrual(*arguments, env=machine(gpus=0)).stderr
+
+    def outputs(device):
+        command = ["predict", tmp_path / "out", job.parent / "x.npy", "--raw", "--device", device]
+        return np.loadtxt(accrual(*command, env=machine()).stdout.splitlines(), delimiter=",")
+
+    np.testing.assert_allclose(outputs("cuda"), outputs("cpu"), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "test"),
+    [
+        ("swap_leading_dimensions", "Linear"),
+        ("skip_stream_wait", "CopiesKeepTheirOrderWithOperations"),
+        ("skip_synchronize", "FlatArithmeticIsExact"),
+    ],
+)
+def test_the_stand_in_catches_a_planted_bug(fault, test):
+    def conformance(**settings):
+        plugin = {"ACCRUAL_CUDA_PLUGIN": str(ROOT / "bazel-bin/libaccrual_cuda.so")}
+        command = [ROOT / "bazel-bin/kernels/cuda/conformance", f"--gtest_filter=*.{test}/Fp32"]
+        return subprocess.run(
+            command,
+            env=machine(**settings) | plugin,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+        )
+
+    assert "PASSED  ] 1 test" in conformance().stdout
+    planted = conformance(fault=fault)
+    assert planted.returncode != 0
+    assert "Failure" in planted.stdout or "stand-in:" in planted.stderr
+
+
+def test_the_gpu_check_is_small_and_runs_from_its_archive(tmp_path):
+    built = subprocess.run(
+        [ROOT / "scripts/gpu-check.sh"], capture_output=True, text=True, check=True
+    )
+    archive = built.stdout.strip()
+    assert os.path.getsize(archive) < 45 << 20
+    subprocess.run(["tar", "-C", tmp_path, "-xf", archive], check=True)
+    assert not list(tmp_path.rglob("libcuda.so*")), "the stand-in never ships"
+
+    def check(**settings):
+        command = [tmp_path / "accrual/gpu-check", "conformance", "same-bytes", "eviction"]
+        return subprocess.run(
+            command, env=machine(**settings), capture_output=True, text=True, timeout=TIMEOUT
+        )
+
+    good = check(gpus=2)
+    assert good.stdout.endswith("3 passed, 0 failed, 0 skipped\n"), good.stdout
+    bad = check(fault="skip_stream_wait")
+    assert bad.stdout.endswith("0 passed, 3 failed, 0 skipped\n"), bad.stdout
+    assert (good.returncode, bad.returncode) == (0, 1)

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "kernels/buffer_cache.h"
+#include "kernels/device.h"
+#include "kernels/optimizer.h"
+
+namespace accrual {
+
+// The steps within a local pass: a private copy of the weights, and the optimizer's state.
+class LocalOptimizer {
+ public:
+  LocalOptimizer(const v1::Optimizer& settings, const v1::Graph& graph, Device& device,
+                 BufferCache& cache);
+
+  // Valid from the first Step until Finish.
+  Buffer& weights() { return weights_; }
+
+  absl::Status Start();
+  // What Step pins.
+  Uses StepUses(Buffer& from, Buffer& gradient, Buffer& arguments);
+  // Steps from `from`, which may be weights(), into weights(). May change `gradient`.
+  absl::Status Step(Buffer& from, Buffer& gradient, Buffer& arguments);
+  void Finish();
+
+ private:
+  const v1::Optimizer& settings_;
+  const size_t size_;
+  const std::vector<Segment> segments_;
+  Device& device_;
+  BufferCache& cache_;
+  Buffer weights_;
+  Buffer workspace_;
+  std::deque<Buffer> state_;  // By StateKind; of no bytes where the optimizer keeps none.
+};
+
+}  // namespace accrual
