@@ -66,7 +66,7 @@ def train(rank: int, args: argparse.Namespace, init_method: str) -> None:
     torch.manual_seed(1)
     model = build_model(args.model)
     torch.manual_seed(1000 + rank)  # Each worker draws its own dropout masks.
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, fused=True)
     net = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 

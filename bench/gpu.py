@@ -47,7 +47,7 @@ def run_pytorch(precision: str, args: argparse.Namespace) -> float:
     images = images / 255
     model = build_model("lenet").to(args.device)
     if precision != "fp32":
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.to(memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.5, fused=True)
     ends = []
     for _ in range(args.epochs):

@@ -35,7 +35,8 @@ std::string LabelOf(const Members& group, const std::vector<Members>& groups) {
   const Keys& first = std::ranges::find(groups, group.name(), &Members::name)->keys;
   std::vector<std::string> changes;
   for (const auto& [key, value] : group.keys) {
-    if (!first.contains(key) || first.at(key) != value) changes.push_back(key + "=" + value);
+    if (!first.contains(key) || first.at(key) != value)
+      changes.push_back(absl::StrCat(key, "=", value));
   }
   for (const auto& [key, value] : first) {
     if (changes.empty() && !group.keys.contains(key)) changes.push_back(key + "=null");

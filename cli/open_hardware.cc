@@ -47,7 +47,7 @@ absl::StatusOr<CacheOptions> ParseCacheOptions(const DeviceFlags& flags) {
 absl::StatusOr<std::vector<int>> ParseGpuList(std::string_view device) {
   std::vector<int> gpus;
   if (device == "auto" || device == "cpu" || device == "cuda") return gpus;
-  const absl::Status error =
+  absl::Status error =
       BadInput("--device ", device, ": write auto, cpu, cuda, or different GPUs as in cuda:0,1");
   if (!absl::ConsumePrefix(&device, "cuda:")) return error;
   for (const std::string_view item : absl::StrSplit(device, ',')) {

@@ -27,6 +27,7 @@ struct Flags {
   std::filesystem::path address_file;
   bool overwrite = false;
   int min_workers = 1;
+  int linger = 2;
   // Set by `train`, which gives the default number of slots and reports interruptions itself.
   bool supervised = false;
 };
@@ -76,7 +77,7 @@ absl::Status Serve(const Flags& flags, const Address& address, CheckedJob& job,
   };
   Coordinator coordinator(job.file.job, job.graph, std::move(job.weights), folder,
                           {flags.min_workers, clock, on_progress});
-  return coordinator.Run(events);
+  return coordinator.Run(events, std::chrono::seconds(flags.supervised ? 0 : flags.linger));
 }
 
 absl::Status Run(const Flags& flags, Console& console) {
@@ -127,6 +128,12 @@ Command AddServer(CLI::App& app) {
   command->add_flag("--overwrite", flags->overwrite, "Replaces the run in the output folder");
   command->add_option("--min-workers", flags->min_workers, "Waits for this many before it starts")
       ->check(CLI::Range(1, 65536))
+      ->capture_default_str();
+  command
+      ->add_option("--linger", flags->linger,
+                   "How long it tells late workers that the job has ended")
+      ->type_name("SECONDS")
+      ->check(CLI::NonNegativeNumber.description(""))
       ->capture_default_str();
   command->add_flag("--supervised", flags->supervised)->group("");
   return {command, [flags](Console& console) { return Run(*flags, console); }};

@@ -22,8 +22,8 @@ struct Flags {
 
 absl::Status Run(const Flags& flags, Console& console) {
   if (flags.servers != 1) return BadInput("--servers: this release runs one server; leave it out");
-  std::vector<std::string> server;
-  for (const std::string& value : flags.job.overrides) server.push_back("--set=" + value);
+  std::vector<std::string> server = flags.job.overrides;
+  for (std::string& value : server) value.insert(0, "--set=");
   if (flags.data_root) {
     // Through the job, so that the run's folder remembers it. Quoted for YAML.
     std::error_code ignored;

@@ -36,7 +36,7 @@ absl::Status Run(const Flags& flags) {
   if (flags.supervised) spdlog::set_level(spdlog::level::warn);
   ASSIGN_OR_RETURN(const auto connection,
                    Connect(flags.server, std::chrono::duration<double>(flags.connect_timeout)));
-  const absl::Status status =
+  absl::Status status =
       RunWorker(*connection, hardware,
                 {absl::StrCat(HostName(), ":", getpid()), flags.data_root, share.on_failure});
   if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();

@@ -108,12 +108,12 @@ TEST(JobTest, WarnsOfWhatIsIgnoredOrTrainsBadly) {
 }
 
 TEST(JobTest, TheResolvedJobReadsBackTheSame) {
-  const v1::Job job =
-      ValueOf(Set({"name='null'", "training.push_every=epoch", "optimizer={type: adam}",
-                   "data.scale=0.00392156862745098", "data.train.labels='a: #b'",
-                   "model.layers=[flatten, {conv2d: {out_channels: 2, kernel_size: 3, padding: "
-                   "same}}]"}))
-          .job;
+  const std::string layers =
+      "[flatten, {conv2d: {out_channels: 2, kernel_size: 3, padding: same}}]";
+  const v1::Job job = ValueOf(Set({"name='null'", "training.push_every=epoch",
+                                   "optimizer={type: adam}", "data.scale=0.00392156862745098",
+                                   "data.train.labels='a: #b'", "model.layers=" + layers}))
+                          .job;
   const JobFile again = ValueOf(ParseJob(WriteYaml(job), "/elsewhere/job.yaml"));
   EXPECT_EQ(again.job.SerializeAsString(), job.SerializeAsString());
   EXPECT_THAT(again.warnings, IsEmpty());

@@ -30,9 +30,9 @@ class Mailbox {
   }
 
   // Also empty if nothing comes in time.
-  std::optional<T> PopWithin(std::chrono::milliseconds timeout) {
+  std::optional<T> PopUntil(std::chrono::steady_clock::time_point deadline) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, timeout, [&] { return closed_ || !items_.empty(); });
+    changed_.wait_until(lock, deadline, [&] { return closed_ || !items_.empty(); });
     return TakeLocked();
   }
 

@@ -48,7 +48,7 @@ absl::StatusOr<Floats> ParseWeights(std::string_view file, const v1::Graph& grap
                     "safetensors.torch.save_file(model.state_dict(), path)");
   }
   file.remove_prefix(sizeof(length));
-  const Floats weights = Floats::Filled(graph.size(), 0);
+  Floats weights = Floats::Filled(graph.size(), 0);
   std::vector<std::string> problems;
   try {
     auto header = Json::parse(file.substr(0, length)).get<Json::object_t>();

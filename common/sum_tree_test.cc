@@ -26,8 +26,8 @@ TEST(SumTreeTest, PairsNeighbours) {
 }
 
 TEST(SumTreeTest, AnyOrderOfOverlappingSubtreesGivesOneSum) {
-  std::mt19937 random(1);
   for (int trial = 0; trial < 3000; ++trial) {
+    std::mt19937 random(trial);
     const int leaves = 1 + trial % 21;
     SumTree<std::string> tree(leaves);
     std::vector<bool> covered(leaves);

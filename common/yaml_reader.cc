@@ -284,7 +284,7 @@ class Reader {
     if (name.find_first_of(":=") != std::string::npos) return "write 'key: value', with a space";
     std::vector<std::string> elsewhere;
     FindKeys(root_, "", name, elsewhere);
-    const std::string nearest = Suggest(name, KeysOf(type));
+    std::string nearest = Suggest(name, KeysOf(type));
     if (elsewhere.empty() || nearest.ends_with('?')) return nearest;
     return absl::StrCat("did you mean '", elsewhere.front(), "'? Otherwise ", nearest);
   }

@@ -23,6 +23,10 @@ inline void PrintTo(const DeviceUnderTest& device, std::ostream* out) { *out << 
 
 class Conformance : public testing::TestWithParam<DeviceUnderTest> {
  protected:
+  static constexpr double kTolerance = 1e-6;
+
+  static size_t FloatsFor(size_t bytes) { return (bytes + sizeof(float) - 1) / sizeof(float); }
+
   void SetUp() override;
   void TearDown() override;
 

@@ -13,6 +13,8 @@ namespace accrual::reference {
 
 using Values = std::vector<double>;
 
+inline Values Widen(const std::vector<float>& values) { return {values.begin(), values.end()}; }
+
 struct LayerResult {
   Values y;
   Values dx;

@@ -1,5 +1,6 @@
 #include "server/coordinator.h"
 
+#include <absl/log/absl_check.h>
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
@@ -67,11 +68,16 @@ void Coordinator::Handle(Event event) {
     End(status);
 }
 
-absl::Status Coordinator::Run(Mailbox<Event>& events) {
+absl::Status Coordinator::Run(Mailbox<Event>& events, std::chrono::seconds linger) {
   while (!outcome_) Handle(events.Pop().value_or(Event{.kind = Event::Kind::kInterrupt}));
-  // Workers whose Hello is still queued are told of the end too.
-  while (std::optional<Event> late = events.PopWithin({})) Handle(*std::move(late));
-  return *outcome_;
+  const absl::Status outcome = *outcome_;
+  const auto until = std::chrono::steady_clock::now() +
+                     (absl::IsCancelled(outcome) ? std::chrono::seconds(0) : linger);
+  while (std::optional<Event> late = events.PopUntil(until)) {
+    if (late->kind == Event::Kind::kInterrupt) break;
+    Handle(*std::move(late));
+  }
+  return outcome;
 }
 
 absl::Status Coordinator::OnMessage(Event& event) {
@@ -158,6 +164,7 @@ absl::Status Coordinator::Accept(const Grant& grant, const LossTotals& totals,
   const int64_t epoch = scheduler.epochs_trained();
   scheduler.Complete(grant.id);
   if (grant.kind == v1::Lease::VALIDATE) {
+    ABSL_CHECK(epoch_end_.has_value());
     epoch_end_->slices[grant.first] = totals;
     return absl::OkStatus();
   }

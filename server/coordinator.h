@@ -2,6 +2,7 @@
 
 #include <absl/status/status.h>
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <optional>
@@ -34,8 +35,9 @@ class Coordinator {
               CoordinatorOptions options);
 
   void Handle(Event event);
-  // Handles events until the job has ended, and returns its outcome.
-  absl::Status Run(Mailbox<Event>& events);
+  // Handles events until the job has ended, and returns its outcome. For `linger` more, unless it
+  // is interrupted, it tells workers that come late of the end.
+  absl::Status Run(Mailbox<Event>& events, std::chrono::seconds linger);
 
   // Set once the job has ended; kCancelled if it was interrupted.
   const std::optional<absl::Status>& outcome() const { return outcome_; }

@@ -56,6 +56,16 @@ def test_workers_wait_for_their_server_and_all_exit(tmp_path, small_job, start):
     assert model_bytes(tmp_path / "a") == model_bytes(tmp_path / "b")
 
 
+def test_a_worker_that_comes_just_after_the_end_exits_too(tmp_path, small_job, start):
+    server, address = serve(start, small_job, tmp_path / "out", "--linger", TIMEOUT)
+    accrual("worker", "--server", address)
+    late = accrual("worker", "--server", address).stderr
+    assert "the job has finished" in late
+    assert "joined" not in late
+    server.popen.send_signal(signal.SIGTERM)
+    server.finish()
+
+
 def test_a_worker_gives_up(tmp_path):
     result = accrual("worker", "--server-file", tmp_path / "none", "--connect-timeout", 0, code=1)
     assert "found no server" in result.stderr

@@ -189,6 +189,7 @@ void Team::Submit(std::vector<v1::Lease> leases, const std::shared_future<Floats
                         task->leases.front().kind() == v1::Lease::TRAIN &&
                         workload_.job.training().consistency() == v1::Training::BSP;
   std::vector<int> loads;
+  loads.reserve(ranks_.size());
   for (const Rank& rank : ranks_) loads.push_back(together ? 0 : rank.load.load());
   std::vector<int> order(ranks_.size());
   std::iota(order.begin(), order.end(), 0);

@@ -195,7 +195,7 @@ absl::Status RunWorker(Connection& connection, const Hardware& hardware,
     connection.Cancel();
     return status;
   }
-  const absl::Status end = connection.Finish();
+  absl::Status end = connection.Finish();
   if (end.ok()) return end;
   if (absl::IsAborted(end)) return Annotate(end, "the server stopped the job");
   if (absl::IsInvalidArgument(end) || absl::IsFailedPrecondition(end)) {

@@ -40,7 +40,7 @@ class BriefServer : public Connection {
   }
   bool Receive(v1::ServerMessage& message) override {
     const std::optional<v1::ServerMessage> next =
-        awaits_push_ ? messages_.Pop() : messages_.PopWithin({});
+        awaits_push_ ? messages_.Pop() : messages_.PopUntil({});
     if (next) message = *next;
     return next.has_value();
   }

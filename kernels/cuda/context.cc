@@ -50,7 +50,7 @@ absl::Status Context::Order(cudaStream_t earlier, cudaStream_t later) const {
 }
 
 absl::Status Context::Finish(cudaStream_t stream) const {
-  const absl::Status status = CUDA_STATUS(cudaStreamSynchronize(stream));
+  absl::Status status = CUDA_STATUS(cudaStreamSynchronize(stream));
   if (status.ok() || sync_kernels_) return status;
   return absl::InternalError(absl::StrCat(status.message(), "; --sync-kernels names the kernel"));
 }

@@ -26,6 +26,7 @@ class Platform : public testing::Environment {
   void TearDown() override { Get().reset(); }
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): GoogleTest's way to register one.
 const testing::Environment* const kPlatform = testing::AddGlobalTestEnvironment(new Platform);
 
 std::unique_ptr<Device> OpenGpu(int index) {

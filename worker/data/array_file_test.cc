@@ -74,8 +74,8 @@ TEST_F(ArrayFileTest, NamesWhatElseIsWrong) {
 }
 
 TEST_F(ArrayFileTest, ADamagedFileIsRefusedOrReadWithinItsBounds) {
-  std::mt19937 random(1);
   for (int trial = 0; trial < 3000; ++trial) {
+    std::mt19937 random(trial);
     std::string bytes = trial % 2 == 0 ? idx_ : npy_;
     for (int i = 0; i <= trial % 3; ++i)
       bytes[random() % bytes.size()] = static_cast<char>(random());

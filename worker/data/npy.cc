@@ -97,7 +97,7 @@ bool IsNpy(std::string_view file) { return file.starts_with(kMagic); }
 
 absl::StatusOr<Array> ParseNpy(const Bytes& file) {
   const std::string_view bytes = file.view;
-  const absl::Status truncated = BadInput("is truncated in its header; save it again");
+  absl::Status truncated = BadInput("is truncated in its header; save it again");
   if (bytes.size() < 12) return truncated;
   const int version = static_cast<uint8_t>(bytes[6]);
   if (version < 1 || version > 3) {

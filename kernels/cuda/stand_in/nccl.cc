@@ -2,6 +2,7 @@
 // call only says that it is in progress; its work reaches the stream at the second poll.
 #include <nccl.h>
 
+#include <algorithm>
 #include <set>
 #include <utility>
 
@@ -108,8 +109,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId, 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   const Lock machine;
   Communicator& self = **reinterpret_cast<Shared*>(handle);
-  if (self.polls_left > 0 && --self.polls_left == 0 && self.enqueue)
-    std::exchange(self.enqueue, nullptr)();
+  self.polls_left = std::max(self.polls_left - 1, 0);
+  if (self.polls_left == 0 && self.enqueue) std::exchange(self.enqueue, nullptr)();
   *state = self.polls_left > 0 ? ncclInProgress : self.error;
   return ncclSuccess;
 }

@@ -1,0 +1,217 @@
+// Arithmetic on flat buffers and matrices, optimizers, and copies.
+#include <absl/strings/str_cat.h>
+
+#include <bit>
+#include <cmath>
+
+#include "common/job.h"
+#include "common/testing.h"
+#include "kernels/conformance.h"
+#include "kernels/muon.h"
+#include "kernels/optimizer.h"
+#include "kernels/reference.h"
+
+namespace accrual {
+
+using reference::RelativeError;
+using reference::Values;
+using reference::Widen;
+using testing::ElementsAre;
+
+TEST_P(Conformance, FlatArithmeticIsExact) {
+  for (const size_t count : {1, 67, 70001}) {
+    const std::vector<float> a = RandomFloats(count, 1);
+    const std::vector<float> b = RandomFloats(count, 2);
+    float* values = Output(count);
+    ASSERT_OK(device_->Fill(0.25, values, count));
+    ASSERT_OK(device_->Add(values, 1, Input(a), values, count));
+    ASSERT_OK(device_->Add(values, -1, Input(b), values, count));
+    ASSERT_OK(device_->Scale(0.3, values, values, count, nullptr));
+    std::vector<float> expected(count);
+    for (size_t i = 0; i < count; ++i) expected[i] = 0.3F * (0.25F + a[i] - b[i]);
+    EXPECT_EQ(Read(values, count), expected);
+  }
+}
+
+TEST_P(Conformance, ScaleFlagsWhatIsNotFinite) {
+  for (const float odd : {1.0F, NAN, -INFINITY, 3e38F}) {
+    for (const size_t at : {0, 500, 1002}) {
+      std::vector<float> values(1003, 1);
+      values[at] = odd;
+      float* totals = Input(std::vector<float>(FloatsFor(sizeof(PassTotals))));
+      ASSERT_OK(device_->Scale(2, Input(values), Output(1003), 1003,
+                               reinterpret_cast<PassTotals*>(totals)));
+      EXPECT_EQ(std::bit_cast<uint32_t>(Read(totals, 6)[4]), odd == 1 ? 0U : 1U)
+          << odd << " at " << at;
+    }
+  }
+}
+
+TEST_P(Conformance, ScaleByNorm) {
+  float* small = Input({3, -4});
+  ASSERT_OK(device_->ScaleByNorm(NormRule::Clip(6), small, 2));
+  EXPECT_THAT(Read(small, 2), ElementsAre(3, -4));
+  ASSERT_OK(device_->ScaleByNorm(NormRule::Normalize(1e-7), small, 2));
+  EXPECT_THAT(Read(small, 2), ElementsAre(testing::FloatEq(0.6), testing::FloatEq(-0.8)));
+  float* zeros = Input({0, 0});
+  ASSERT_OK(device_->ScaleByNorm(NormRule::Normalize(1e-7), zeros, 2));
+  EXPECT_THAT(Read(zeros, 2), ElementsAre(0, 0));
+
+  const std::vector<float> values = RandomFloats(100003, 1);
+  Values expected = Widen(values);
+  double squares = 0;
+  for (const double value : expected) squares += value * value;
+  for (double& value : expected) value *= 2 / std::sqrt(squares);
+  float* large = Input(values);
+  ASSERT_OK(device_->ScaleByNorm(NormRule::Clip(2), large, values.size()));
+  EXPECT_LT(RelativeError(Read(large, values.size()), expected), kTolerance);
+}
+
+TEST_P(Conformance, Optimizers) {
+  constexpr size_t kCount = 1003;
+  constexpr size_t kDecayed = 701;
+  for (const char* yaml : {"{type: sgd}", "{type: sgd, momentum: 0.9, dampening: 0.2}",
+                           "{type: sgd, momentum: 0.9, nesterov: true}", "{type: adam}",
+                           "{type: adam, betas: [0, 0.5]}", "{type: adamw}",
+                           "{type: adagrad, lr_decay: 0.1, initial_accumulator_value: 0.2}",
+                           "{type: rmsprop}", "{type: rmsprop, momentum: 0.5, centered: true}"}) {
+    const v1::Optimizer settings =
+        ValueOf(ParseJob(kTestJob, "job",
+                         {absl::StrCat("optimizer=", yaml), "optimizer.lr=0.05",
+                          "optimizer.weight_decay=0.1"}))
+            .job.optimizer();
+    v1::Optimizer spared = settings;
+    spared.set_weight_decay(0);
+    Values expected = Widen(RandomFloats(kCount, 0));
+    std::vector<reference::Optimizer> references;
+    references.reserve(kCount);
+    for (size_t i = 0; i < kCount; ++i) references.emplace_back(i < kDecayed ? settings : spared);
+
+    UpdateOperands operands{.weights = Input(RandomFloats(kCount, 0)), .updated = Output(kCount)};
+    for (const StateKind kind : {kFirstMoment, kSecondMoment, kMeanGradient}) {
+      if (const auto value = InitialState(settings, kind))
+        operands.state[kind] = Input(std::vector(kCount, *value));
+    }
+    auto* arguments = reinterpret_cast<StepArguments*>(Output(FloatsFor(sizeof(StepArguments))));
+    for (int step = 1; step <= 10; ++step) {
+      const std::vector<float> gradient = RandomFloats(kCount, step);
+      operands.gradient = Input(gradient);
+      ASSERT_OK(device_->Store({0, MakeStep(settings, step, 1)}, arguments));
+      ASSERT_OK(
+          device_->Update(&arguments->optimizer.elementwise, operands.Slice(0, kDecayed, true)));
+      ASSERT_OK(device_->Update(&arguments->optimizer.elementwise,
+                                operands.Slice(kDecayed, kCount, false)));
+      operands.weights = operands.updated;
+      for (size_t i = 0; i < kCount; ++i)
+        expected[i] = references[i].Step(expected[i], gradient[i]);
+    }
+    EXPECT_LT(RelativeError(Read(operands.updated, kCount), expected), kTolerance) << yaml;
+  }
+}
+
+TEST_P(Conformance, AddingFlushesDenormalsAsTheServerDoes) {
+  float* values = Input({1.5e-38F, 1e-40F});
+  ASSERT_OK(device_->Add(values, 1, Input({-1.4e-38F, 1.2e-38F}), values, 2));
+  const std::vector<float> sums = Read(values, 2);
+  // As bits, since this thread may itself be taking denormals for zeros.
+  EXPECT_EQ(std::bit_cast<uint32_t>(sums[0]), 0U);
+  EXPECT_EQ(std::bit_cast<uint32_t>(sums[1]), std::bit_cast<uint32_t>(1.2e-38F));
+}
+
+TEST_P(Conformance, MatrixProducts) {
+  for (const auto& [m, n, k] : {std::array<int64_t, 3>{1, 1, 1}, {7, 35, 3}, {199, 17, 261}}) {
+    const std::vector<float> a = RandomFloats(m * k, 1);
+    const std::vector<float> b = RandomFloats(k * n, 2);
+    const std::vector<float> c = RandomFloats(m * n, 3);
+    for (const int variant : {0, 1, 2, 3}) {
+      const MatrixProduct product{
+          m, n, k, variant % 2 == 1, variant >= 2, 0.5, variant == 0 ? 0.0F : -2};
+      float* result = product.beta == 0 ? Output(m * n) : Input(c);
+      ASSERT_OK(device_->Multiply(product, Input(a), Input(b), result));
+      EXPECT_LT(RelativeError(Read(result, m * n),
+                              reference::Multiply(product, Widen(a), Widen(b), Widen(c))),
+                1e-5);
+    }
+    for (const bool transpose : {false, true}) {
+      float* result = Output(m * m);
+      ASSERT_OK(device_->MultiplySelf({m, k, transpose, 3}, Input(a), result));
+      const std::vector<float> gram = Read(result, m * m);
+      EXPECT_LT(RelativeError(gram, reference::Multiply({m, m, k, transpose, !transpose, 3},
+                                                        Widen(a), Widen(a), Values(m * m))),
+                1e-5);
+      for (int64_t i = 0; i < m * m; ++i) ASSERT_EQ(gram[i], gram[i % m * m + i / m]);
+    }
+  }
+}
+
+TEST_P(Conformance, Muon) {
+  const v1::Optimizer settings =
+      ValueOf(ParseJob(kTestJob, "job", {"optimizer={type: muon, lr: 0.1}"})).job.optimizer();
+  for (const auto& [rows, columns] : {std::pair<int64_t, int64_t>{5, 19}, {23, 8}, {1, 6}}) {
+    const size_t count = rows * columns;
+    const Segment segment{0, count, true, rows, columns};
+    float* weights = Input(RandomFloats(count, 0));
+    UpdateOperands operands{nullptr, weights, weights, {Input(std::vector<float>(count))}};
+    auto* arguments = reinterpret_cast<StepArguments*>(Output(FloatsFor(sizeof(StepArguments))));
+    Values expected = Widen(RandomFloats(count, 0));
+    Values momentum(count);
+    for (int step = 1; step <= 3; ++step) {
+      operands.gradient = Input(RandomFloats(count, step));
+      ASSERT_OK(device_->Store({0, MakeStep(settings, step, 1)}, arguments));
+      const SegmentUpdate update =
+          ValueOf(PrepareUpdate(*device_, settings, segment, &arguments->optimizer, operands,
+                                Output(MuonWorkspace({segment}))));
+      ASSERT_OK(device_->Update(update.step, update.operands));
+      reference::MuonStep(settings, rows, columns, Widen(RandomFloats(count, step)), momentum,
+                          expected);
+    }
+    EXPECT_LT(RelativeError(Read(weights, count), expected), 1e-5) << rows << " by " << columns;
+  }
+}
+
+TEST_P(Conformance, Gather) {
+  const float* floats = Input({1, 2, 3, 4, 5, 6, 7, 8});
+  float* batch = Output(12);
+  const std::array<const void*, 3> rows = {floats + 4, floats, floats + 4};
+  ASSERT_OK(device_->Gather({rows, false, 4, Input({2, 0, 1, -1}), 2}, batch));
+  EXPECT_THAT(Read(batch, 12), ElementsAre(10, 12, 6, 7, 2, 4, 2, 3, 10, 12, 6, 7));
+
+  const auto* bytes = reinterpret_cast<const char*>(Input({std::bit_cast<float>(0x04ff0201)}));
+  const std::array<const void*, 2> byte_rows = {bytes + 1, bytes};
+  ASSERT_OK(device_->Gather({byte_rows, true, 3}, batch));
+  EXPECT_THAT(Read(batch, 6), ElementsAre(2, 255, 4, 1, 2, 255));
+}
+
+TEST_P(Conformance, CopiesKeepTheirOrderWithOperations) {
+  const Floats host = device_->AllocateHost(1);
+  float* values = Input({1});
+  float* sum = Input({0});
+  ASSERT_OK(device_->Add(sum, 1, values, sum, 1));
+  *host.data() = 10;
+  ASSERT_OK(device_->Upload(host.data(), values, sizeof(float)));
+  ASSERT_OK(device_->FinishUploads());
+  ASSERT_OK(device_->Add(sum, 1, values, sum, 1));
+  *host.data() = 100;
+  ASSERT_OK(device_->Upload(host.data(), values, sizeof(float)));
+  ASSERT_OK(device_->OrderAfterUploads());
+  ASSERT_OK(device_->Add(sum, 1, values, sum, 1));
+  EXPECT_THAT(Read(sum, 1), ElementsAre(111));
+  ASSERT_OK(device_->FinishUploads());
+}
+
+TEST_P(Conformance, ARecordingRunsEachTime) {
+  const std::unique_ptr<Recording> recording = device_->NewRecording();
+  if (recording == nullptr) GTEST_SKIP() << "this device does not replay";
+  float* value = Input({1});
+  int calls = 0;
+  for (int i = 0; i < 5; ++i) {
+    ASSERT_OK(recording->Run([&] {
+      ++calls;
+      return device_->Scale(2, value, value, 1, nullptr);
+    }));
+  }
+  EXPECT_THAT(Read(value, 1), ElementsAre(32));
+  EXPECT_EQ(calls, 2);
+}
+
+}  // namespace accrual
