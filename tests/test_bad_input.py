@@ -1,6 +1,7 @@
 """Bad input ends with 2 before training, and says once where, what and how to mend it."""
 
-import ctypes.util
+import contextlib
+import ctypes
 import gzip
 import shutil
 
@@ -91,8 +92,10 @@ def test_bad_usage(tmp_path, arguments, expected):
     assert expected in accrual(*arguments, code=2, cwd=tmp_path).stderr
 
 
-@pytest.mark.skipif(ctypes.util.find_library("cuda") is not None, reason="there is a driver")
 def test_cuda_without_a_driver(tmp_path, small_job):
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("there is a driver")
     result = accrual("train", small_job, "--device", "cuda", code=2, cwd=tmp_path)
     assert "error: --device cuda: there is no NVIDIA driver" in result.stderr
     assert "unavailable: there is no NVIDIA driver" in accrual("devices").stdout
