@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "server/plan.h"
 #include "worker/data/dataset.h"
+#include "worker/model/initial_weights.h"
 
 namespace accrual {
 namespace {
@@ -38,6 +39,7 @@ std::string LayerTable(const v1::Graph& graph) {
 
 absl::Status Run(const Flags& flags) {
   ASSIGN_OR_RETURN(const CheckedJob checked, LoadAndCheck(flags.job));
+  RETURN_IF_ERROR(InitialWeights(checked.file, checked.graph).status());
   const v1::Job& job = checked.file.job;
   ASSIGN_OR_RETURN(const JobData data, LoadJobData(job, checked.graph, flags.data_root));
   std::cout << LayerTable(checked.graph) << "\n" << DescribeJob(job, checked.graph) << "\n";

@@ -18,6 +18,7 @@ struct Command {
 Command AddTrain(CLI::App& app);
 Command AddServer(CLI::App& app);
 Command AddWorker(CLI::App& app);
+Command AddStatus(CLI::App& app);
 Command AddCheck(CLI::App& app);
 Command AddEval(CLI::App& app);
 Command AddPredict(CLI::App& app);

@@ -6,7 +6,6 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/model/graph_builder.h"
-#include "worker/model/initial_weights.h"
 
 namespace accrual {
 
@@ -21,7 +20,6 @@ absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags) {
   CheckedJob job;
   ASSIGN_OR_RETURN(job.file, LoadJob(flags.path, flags.overrides));
   ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file));
-  ASSIGN_OR_RETURN(job.weights, InitialWeights(job.file, job.graph));
   for (const std::string& warning : job.file.warnings) spdlog::warn("{}", Printable(warning));
   return job;
 }

@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "common/floats.h"
 #include "common/job.h"
 #include "proto/graph.pb.h"
 
@@ -23,10 +22,9 @@ struct JobFlags {
 struct CheckedJob {
   JobFile file;
   v1::Graph graph;
-  Floats weights;
 };
 
-// Checks all but the data, and logs the job's warnings.
+// Checks all but the files that it names, and logs the job's warnings.
 absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags);
 
 // As in "lenet5: 61,706 parameters; bsp; global batch 128 (2 slots x 64)".

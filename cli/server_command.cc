@@ -1,3 +1,5 @@
+#include <absl/random/random.h>
+#include <absl/strings/escaping.h>
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
@@ -8,38 +10,55 @@
 #include "cli/console.h"
 #include "cli/job_flags.h"
 #include "cli/run_report.h"
+#include "cli/server_news.h"
+#include "cli/serving_flags.h"
 #include "cli/signals.h"
+#include "cli/starting_point.h"
 #include "common/channel.h"
 #include "common/host.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/coordinator.h"
-#include "server/listener.h"
+#include "server/follower.h"
+#include "server/layout.h"
 #include "server/run_folder.h"
+#include "server/runner.h"
 
 namespace accrual {
 namespace {
 
+using Seconds = std::chrono::duration<double>;
+
 struct Flags {
   JobFlags job;
-  std::string listen = "127.0.0.1:7070";
-  std::filesystem::path out;
+  ServingFlags serving;
+  std::string listen;
   std::filesystem::path address_file;
-  bool overwrite = false;
+  std::optional<int> shard;
+  std::vector<std::string> peers;
   int min_workers = 1;
-  int linger = 2;
-  // Set by `train`, which gives the default number of slots and reports interruptions itself.
+  double linger = 2;
+  double connect_timeout = 600;
+  std::optional<double> worker_timeout;
+  // Set by `train`, which gives the default number of slots, and tells the user of the job's end.
   bool supervised = false;
+  int news_descriptor = -1;
+
+  int index() const { return shard.value_or(0); }
+  int shards() const { return std::max(1, static_cast<int>(peers.size())); }
 };
 
-absl::Status ResolveSlots(const Flags& flags, const RunFolder& folder, v1::Job& job) {
-  if (job.training().has_slots()) return absl::OkStatus();
-  std::optional<v1::Job> stored;
-  if (!flags.overwrite) {
-    ASSIGN_OR_RETURN(stored, folder.StoredJob());
+absl::StatusOr<Address> ListenAddress(const Flags& flags) {
+  for (const std::string& peer : flags.peers) {
+    RETURN_IF_ERROR(Annotate(ParseAddress(peer).status(), "--peers"));
   }
-  job.mutable_training()->set_slots(stored ? stored->training().slots() : flags.min_workers);
-  return absl::OkStatus();
+  if (flags.shard.has_value() == flags.peers.empty() || flags.index() >= flags.shards() ||
+      flags.shards() > kMaxShards) {
+    return BadInput("give --peers with the addresses of all shards (at most ", kMaxShards,
+                    "), and --shard with this one's place among them, from 0");
+  }
+  if (!flags.listen.empty()) return Annotate(ParseAddress(flags.listen), "--listen");
+  return ParseAddress(flags.peers.empty() ? "127.0.0.1:7070" : flags.peers[flags.index()]);
 }
 
 absl::Status WriteAddressFile(const std::filesystem::path& path, const std::string& line) {
@@ -52,63 +71,112 @@ absl::Status WriteAddressFile(const std::filesystem::path& path, const std::stri
   return file.valid() ? WriteAll(file, line, path) : FileError(path, "open it");
 }
 
-absl::Status Announce(Address address, const Flags& flags) {
+// Returns the port.
+absl::StatusOr<int> Listen(const Flags& flags, Address address, Runner& runner) {
+  ASSIGN_OR_RETURN(address.port, runner.Listen(address, flags.serving.lease_seconds));
   spdlog::info("listening on {}", address.ToString());
   if (!address.host.starts_with("127.") && address.host != "localhost" && address.host != "[::1]") {
     spdlog::warn("traffic is not encrypted, and whoever can reach this port can join the job");
   }
-  if (flags.address_file.empty()) return absl::OkStatus();
   if (address.host == "0.0.0.0" || address.host == "[::]") address.host = HostName();
-  return WriteAddressFile(flags.address_file, address.ToString() + "\n");
+  if (!flags.address_file.empty()) {
+    RETURN_IF_ERROR(WriteAddressFile(flags.address_file, address.ToString() + "\n"));
+  }
+  return address.port;
 }
 
-absl::Status Serve(const Flags& flags, const Address& address, CheckedJob& job,
-                   const RunFolder& folder, Mailbox<Event>& events, Console& console) {
-  ASSIGN_OR_RETURN(const auto listener, Listen(address, job.graph.size(), events));
-  RETURN_IF_ERROR(Announce({address.host, listener->port()}, flags));
-  const auto clock = [start = std::chrono::steady_clock::now()] {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+absl::Status Follow(const Flags& flags, const Address& address,
+                    const std::optional<CheckedJob>& job, Runner& runner) {
+  ASSIGN_OR_RETURN(Address own, ParseAddress(flags.peers[flags.index()]));
+  ASSIGN_OR_RETURN(const int port, Listen(flags, address, runner));
+  if (own.port == 0) own.port = port;
+  v1::Report::Offer offer;
+  offer.set_index(flags.index());
+  offer.set_count(flags.shards());
+  offer.set_address(own.ToString());
+  if (job) *offer.mutable_job() = job->file.job;
+  Follower follower(offer, runner.surroundings());
+  runner.Follow({{flags.peers.front(), {}}, Seconds(flags.connect_timeout)});
+  absl::Status outcome = runner.Run(follower, Seconds(0));
+  if (outcome.ok()) spdlog::info("the job has finished");
+  return flags.supervised && absl::IsAborted(outcome) ? absl::OkStatus() : outcome;
+}
+
+void WarnOfUnevenShards(const CheckedJob& job, int count) {
+  const auto shards = CutShards(job.file.job.optimizer(), job.graph, count);
+  if (std::ranges::any_of(shards, [](const v1::Shard& shard) { return SizeOf(shard) == 0; })) {
+    spdlog::warn("the model has too few parts for {} servers, so some will hold nothing", count);
+  }
+}
+
+absl::Status Lead(const Flags& flags, const Address& address, CheckedJob& job, Runner& runner,
+                  Console& console) {
+  const Disk& disk = runner.surroundings().disk;
+  ASSIGN_OR_RETURN(StartingPoint start,
+                   FindStartingPoint(flags.serving, disk, flags.min_workers, job));
+  const FileDescriptor news(flags.news_descriptor);
+  const auto tell = [&](std::string_view line) {
+    if (news.valid()) WriteAll(news, absl::StrCat(line, "\n"), "").IgnoreError();
   };
-  const auto on_progress = [&, started = false](const Progress& progress) mutable {
-    // From now on, `train` can do without a worker. It learns so where it learnt the address.
-    if (flags.supervised && !std::exchange(started, true))
-      WriteAddressFile(flags.address_file, "started\n").IgnoreError();
-    console.ShowProgress(progress);
-  };
-  Coordinator coordinator(job.file.job, job.graph, std::move(job.weights), folder,
-                          {flags.min_workers, clock, on_progress});
-  return coordinator.Run(events, std::chrono::seconds(flags.supervised ? 0 : flags.linger));
+  bool listening = false;
+  if (start.finished) {
+    spdlog::info("this job has already finished in {}; --overwrite trains it again",
+                 Printable(disk.PathOf("")));
+    // For workers and followers that were not told before this server's last end.
+    listening = !flags.supervised && Listen(flags, address, runner).ok();
+  } else {
+    spdlog::info("{}", DescribeJob(job.file.job, job.graph));
+    WarnOfUnevenShards(job, flags.shards());
+    RETURN_IF_ERROR(Listen(flags, address, runner).status());
+    listening = true;
+    tell(absl::StrCat(kListeningNews, absl::CEscape(disk.PathOf(""))));
+  }
+  Coordinator coordinator(
+      job.file.job, job.graph, runner.surroundings(),
+      {.shards = flags.shards(),
+       .min_workers = flags.min_workers,
+       .lease_seconds = flags.serving.lease_seconds,
+       .follower_timeout = flags.connect_timeout,
+       .worker_timeout = flags.worker_timeout,
+       .origin = std::move(start.origin),
+       .new_run = absl::Uniform<uint64_t>(absl::BitGen()) | 1,
+       .overwrite = start.overwrite,
+       .finished = start.finished,
+       .on_started = [&] { tell(kStartedNews); },
+       .on_progress = [&](const Progress& progress) { console.ShowProgress(progress); }});
+  const absl::Status outcome =
+      runner.Run(coordinator, Seconds(listening && !flags.supervised ? flags.linger : 0));
+  console.HideProgress();
+  RETURN_IF_ERROR(outcome);
+  ASSIGN_OR_RETURN(const RunReport report, ReadRunReport(disk.PathOf("")));
+  std::cout << DescribeResult(report) << "model: " << Printable(disk.PathOf(kModelFile)) << "\n";
+  return absl::OkStatus();
 }
 
 absl::Status Run(const Flags& flags, Console& console) {
-  Mailbox<Event> events;
-  ASSIGN_OR_RETURN(const Address address, Annotate(ParseAddress(flags.listen), "--listen"));
-  ASSIGN_OR_RETURN(CheckedJob job, LoadAndCheck(flags.job));
-  if (!flags.supervised && !job.file.job.training().has_slots()) {
-    return BadInput(job.file.locations.Describe("training.slots"), ": is missing, and a server ",
-                    "needs it; set it to the most devices that the job should use");
-  }
-  const StopWatcher watcher([&] { events.Push({.kind = Event::Kind::kInterrupt}); });
-  const std::filesystem::path out =
-      flags.out.empty() ? std::filesystem::path("runs") / job.file.job.name() : flags.out;
-  ASSIGN_OR_RETURN(const RunFolder folder, RunFolder::Lock(out));
-  RETURN_IF_ERROR(ResolveSlots(flags, folder, job.file.job));
-  ASSIGN_OR_RETURN(const bool finished,
-                   flags.overwrite ? false : folder.CheckSameJob(job.file.job));
-  if (finished) {
-    spdlog::info("this job has already finished in {}; --overwrite trains it again",
-                 Printable(out.string()));
+  ASSIGN_OR_RETURN(const Address address, ListenAddress(flags));
+  std::filesystem::path out = flags.serving.out;
+  std::optional<CheckedJob> job;
+  // A follower only checks its job against shard 0's, which under `train` is the same.
+  if (flags.supervised && flags.index() > 0) {
+    spdlog::set_level(spdlog::level::warn);
   } else {
-    spdlog::info("{}", DescribeJob(job.file.job, job.graph));
-    const absl::Status outcome = Serve(flags, address, job, folder, events, console);
-    console.HideProgress();
-    if (flags.supervised && absl::IsCancelled(outcome)) return absl::CancelledError("");
-    RETURN_IF_ERROR(outcome);
+    ASSIGN_OR_RETURN(CheckedJob loaded, LoadAndCheck(flags.job));
+    if (!flags.supervised && !loaded.file.job.training().has_slots()) {
+      return BadInput(loaded.file.locations.Describe("training.slots"), ": is missing, and a ",
+                      "server needs it; set it to the most devices that the job should use");
+    }
+    if (out.empty()) out = std::filesystem::path("runs") / loaded.file.job.name();
+    job = std::move(loaded);
   }
-  ASSIGN_OR_RETURN(const RunReport report, ReadRunReport(out));
-  std::cout << DescribeResult(report) << "model: " << Printable((out / kModelFile).string())
-            << "\n";
-  return absl::OkStatus();
+  Mailbox<Event> events;
+  const StopWatcher watcher([&] { events.Push(event::Interrupt{}); });
+  ASSIGN_OR_RETURN(const FileDescriptor lock, LockShard(out, flags.index()));
+  const std::unique_ptr<Disk> disk = OpenDisk(out);
+  Runner runner(*disk, events);
+  absl::Status outcome = job && flags.index() == 0 ? Lead(flags, address, *job, runner, console)
+                                                   : Follow(flags, address, job, runner);
+  return flags.supervised && absl::IsCancelled(outcome) ? absl::CancelledError("") : outcome;
 }
 
 }  // namespace
@@ -116,26 +184,36 @@ absl::Status Run(const Flags& flags, Console& console) {
 Command AddServer(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App* command = app.add_subcommand("server", "Holds a job's model, and hands out its work");
+  const auto add_seconds = [&](const char* name, auto& value, const char* help) {
+    return command->add_option(name, value, help)
+        ->type_name("SECONDS")
+        ->check(CLI::Range(0.0, 1e9).description(""));
+  };
   flags->job.AddTo(*command);
-  command->add_option("--listen", flags->listen, "Port 0 picks a free one")
-      ->type_name("HOST:PORT")
-      ->capture_default_str();
-  command->add_option("--out", flags->out, "The output folder (default: runs/NAME)")
-      ->type_name("DIR");
+  flags->serving.AddTo(*command);
+  command
+      ->add_option("--listen", flags->listen,
+                   "Port 0 picks a free one (default: its own of the peers, or 127.0.0.1:7070)")
+      ->type_name("HOST:PORT");
   command
       ->add_option("--address-file", flags->address_file, "Where to write the address for workers")
       ->type_name("FILE");
-  command->add_flag("--overwrite", flags->overwrite, "Replaces the run in the output folder");
+  command->add_option("--shard", flags->shard, "This server's place among the peers, from 0")
+      ->check(CLI::NonNegativeNumber.description(""));
+  command->add_option("--peers", flags->peers, "The addresses of all shards, in order")
+      ->type_name("ADDR,ADDR,...")
+      ->delimiter(',')
+      ->allow_extra_args(false);
   command->add_option("--min-workers", flags->min_workers, "Waits for this many before it starts")
       ->check(CLI::Range(1, 65536))
       ->capture_default_str();
-  command
-      ->add_option("--linger", flags->linger,
-                   "How long it tells late workers that the job has ended")
-      ->type_name("SECONDS")
-      ->check(CLI::NonNegativeNumber.description(""))
+  add_seconds("--worker-timeout", flags->worker_timeout, "Gives up after so long with no worker");
+  add_seconds("--connect-timeout", flags->connect_timeout, "How long to wait for other shards")
+      ->capture_default_str();
+  add_seconds("--linger", flags->linger, "How long it tells late workers that the job has ended")
       ->capture_default_str();
   command->add_flag("--supervised", flags->supervised)->group("");
+  command->add_option("--news-descriptor", flags->news_descriptor)->group("");
   return {command, [flags](Console& console) { return Run(*flags, console); }};
 }
 

@@ -1,8 +1,13 @@
 #include "cli/supervisor.h"
 
+#include <absl/strings/escaping.h>
+#include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
+#include <netinet/in.h>
 #include <poll.h>
 #include <spdlog/spdlog.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,15 +18,39 @@
 
 #include "cli/child.h"
 #include "cli/exit_code.h"
+#include "cli/server_news.h"
 #include "cli/signals.h"
 #include "common/status.h"
+#include "server/coordinator.h"
+#include "server/run_folder.h"
 
 namespace accrual {
 namespace {
 
-constexpr int kMaxRestarts = 3;  // Of each worker.
-constexpr int kWorkerGraceMs = 5'000;
-constexpr int kServerGraceMs = 30'000;
+constexpr int kGraceMs = 5'000;
+constexpr int kCheckpointGraceMs = 300'000;
+
+// Bound but not listening, which keeps the port for a server across its restarts.
+struct ReservedPort {
+  FileDescriptor socket;
+  std::string address;
+};
+
+absl::StatusOr<ReservedPort> ReservePort() {
+  FileDescriptor reserved(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{};
+  address.sin_family = AF_INET;
+  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  socklen_t size = sizeof(address);
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  const int on = 1;
+  if (setsockopt(reserved.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0 ||
+      bind(reserved.get(), generic, size) != 0 ||
+      getsockname(reserved.get(), generic, &size) != 0) {
+    return FileError("127.0.0.1", "find a free port");
+  }
+  return ReservedPort{std::move(reserved), absl::StrCat("127.0.0.1:", ntohs(address.sin_port))};
+}
 
 std::string DescribeEnd(const Child& child) {
   return child.result() < 0 ? absl::StrCat("was killed (", strsignal(-child.result()), ")")
@@ -30,109 +59,146 @@ std::string DescribeEnd(const Child& child) {
 
 class Supervisor {
  public:
-  Supervisor(Child server, const std::vector<std::vector<std::string>>& arguments,
-             const FileDescriptor& signals, Console& console)
-      : server_(std::move(server)), arguments_(arguments), signals_(signals), console_(console) {}
+  Supervisor(const Crew& crew, std::vector<std::string> addresses, Console& console)
+      : crew_(crew), addresses_(std::move(addresses)), console_(console) {}
 
   absl::Status Run() {
-    while (server_.running()) {
-      std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0},
-                                     {server_.pipe().get(), POLLIN, 0}};
-      for (const Worker& worker : workers_)
-        watched.push_back({worker.child.pipe().get(), POLLIN, 0});
-      if (TEMP_FAILURE_RETRY(poll(watched.data(), watched.size(), stop_ ? kServerGraceMs : -1)) ==
-          0) {
-        server_.Signal(SIGKILL);
+    ASSIGN_OR_RETURN(Child first, Start(0));
+    members_.push_back({std::move(first)});
+    while (leader().running()) {
+      std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0}};
+      for (const Member& member : members_)
+        watched.push_back({member.child.pipe().get(), POLLIN, 0});
+      const int timeout = stop_ ? kCheckpointGraceMs : -1;
+      if (TEMP_FAILURE_RETRY(poll(watched.data(), watched.size(), timeout)) == 0) {
+        leader().Signal(SIGKILL);
       }
       // First, since Ctrl-C reaches the children too, and they are not to be restarted.
-      if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) {
-        // A second Ctrl-C is impatience. At once after the first, it is one sent to the group too.
-        if (stop_ && std::chrono::steady_clock::now() > stopped_at_ + std::chrono::seconds(1)) {
-          server_.Signal(SIGKILL);
-        }
-        Stop(absl::CancelledError(kInterrupted));
-      }
-      if (watched[1].revents != 0) {
-        // Its address, and then a line once all of the workers have joined.
-        for (const std::string& line : server_.ReadLines()) {
-          server_started_ = !address_.empty();
-          if (!server_started_) StartWorkers(line);
-        }
-      }
-      for (size_t i = 2; i < watched.size() && server_.running(); ++i) {
-        if (watched[i].revents != 0) OnWorkerOutput(i - 2);
+      if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) OnSignal();
+      if (watched[1].revents != 0) OnNews();
+      for (size_t i = 2; i < watched.size() && leader().running(); ++i) {
+        if (watched[i].revents != 0) OnOutput(i - 1);
       }
     }
-    if (server_.result() >= 0) AwaitWorkers();
-    if (server_.result() == kExitDone) return absl::OkStatus();
+    Dismiss();
+    const int result = leader().result();
+    if (result == kExitDone) return absl::OkStatus();
     if (stop_) return *stop_;
-    if (server_.result() == kExitInterrupted) return absl::CancelledError(kInterrupted);
-    if (server_.result() > 0 && server_.result() <= kExitBadInput) {
-      return StatusOfExitCode(server_.result());
-    }
-    return absl::InternalError("the server " + DescribeEnd(server_));
+    if (result == kExitInterrupted) return absl::CancelledError(kInterrupted);
+    return StatusOfExitCode(result);
   }
 
  private:
-  struct Worker {
+  struct Member {
     Child child;
     int restarts = 0;
   };
 
-  static constexpr std::string_view kInterrupted =
-      "interrupted; the same command trains again from the start";
+  Child& leader() { return members_.front().child; }
+  bool IsServer(size_t index) const { return index < addresses_.size(); }
 
-  absl::StatusOr<Child> StartWorker(size_t index) const {
-    std::vector<std::string> arguments = arguments_[index];
-    arguments.insert(arguments.begin(), {"worker", "--supervised", "--server=" + address_});
-    return Child::Start(arguments, STDERR_FILENO);
+  // Members are the shards, and then the workers.
+  absl::StatusOr<Child> Start(size_t index) const {
+    if (!IsServer(index)) {
+      std::vector<std::string> arguments = crew_.workers[index - addresses_.size()];
+      arguments.insert(arguments.begin(), {"worker", "--supervised", "--server=" + addresses_[0]});
+      return Child::Start(arguments, STDERR_FILENO);
+    }
+    // A number that is free, since the job itself may come through an inherited descriptor. The
+    // child has no use for this one.
+    const int pipe = index == 0 ? signals_.get() : STDERR_FILENO;
+    std::vector<std::string> arguments = {"server", "--supervised", absl::StrCat("--shard=", index),
+                                          "--peers=" + absl::StrJoin(addresses_, ",")};
+    arguments.insert(arguments.end(), crew_.every_server.begin(), crew_.every_server.end());
+    if (index == 0) arguments.push_back(absl::StrCat("--news-descriptor=", pipe));
+    if (index == 0 && !started_) {
+      arguments.push_back(absl::StrCat("--min-workers=", crew_.workers.size()));
+      arguments.insert(arguments.end(), crew_.first_start.begin(), crew_.first_start.end());
+    } else {
+      arguments.insert(arguments.end(),
+                       {"--out=" + folder_, "--", absl::StrCat(folder_, "/", kJobFile)});
+    }
+    return Child::Start(arguments, pipe);
   }
 
-  void StartWorkers(const std::string& address) {
-    address_ = address;
-    while (!stop_ && workers_.size() < arguments_.size()) {
-      absl::StatusOr<Child> child = StartWorker(workers_.size());
-      if (!child.ok()) return Stop(child.status());
-      workers_.push_back({*std::move(child)});
+  void OnSignal() {
+    // A second Ctrl-C is impatience. At once after the first, it is one sent to the group too.
+    if (stop_ && std::chrono::steady_clock::now() > stopped_at_ + std::chrono::seconds(1)) {
+      leader().Signal(SIGKILL);
+    }
+    Stop(absl::CancelledError(kInterrupted));
+  }
+
+  void OnNews() {
+    for (const std::string& line : leader().ReadLines()) {
+      if (line == kStartedNews) started_ = true;
+      if (std::string_view rest = line; absl::ConsumePrefix(&rest, kListeningNews)) {
+        absl::CUnescape(rest, &folder_);
+        StartTheRest();
+      }
+    }
+    // With one of its own exit codes, it has said why.
+    const int result = leader().result();
+    if (!leader().running() && !stop_ && result != kExitInterrupted &&
+        (result < 0 || result > kExitBadInput)) {
+      Replace(0);
     }
   }
 
-  void OnWorkerOutput(size_t index) {
-    Worker& worker = workers_[index];
-    Relay(worker);
-    if (worker.child.running() || worker.child.result() == kExitDone || stop_) return;
-    if (worker.child.result() == kExitBadInput) return Stop(StatusOfExitCode(kExitBadInput));
-    if (worker.restarts++ == kMaxRestarts) {
-      const std::string news = absl::StrCat("a worker ", DescribeEnd(worker.child), " after ",
-                                            kMaxRestarts, " restarts");
-      if (std::ranges::none_of(workers_,
-                               [](const Worker& other) { return other.child.running(); }) ||
-          !server_started_) {
-        return Stop(absl::InternalError(news));
+  void StartTheRest() {
+    while (!stop_ && members_.size() < addresses_.size() + crew_.workers.size()) {
+      absl::StatusOr<Child> child = Start(members_.size());
+      if (!child.ok()) return Stop(child.status());
+      members_.push_back({*std::move(child)});
+    }
+  }
+
+  void OnOutput(size_t index) {
+    Child& child = members_[index].child;
+    Relay(child);
+    if (child.running() || child.result() == kExitDone || stop_) return;
+    if (child.result() == kExitBadInput) return Stop(StatusOfExitCode(kExitBadInput));
+    Replace(index);
+  }
+
+  void Replace(size_t index) {
+    Member& member = members_[index];
+    const std::string who = !IsServer(index)         ? "a worker"
+                            : addresses_.size() == 1 ? "the server"
+                                                     : absl::StrCat("shard ", index);
+    std::string news = absl::StrCat(who, " ", DescribeEnd(member.child));
+    if (member.restarts++ == crew_.max_restarts) {
+      absl::StrAppend(&news, " after ", crew_.max_restarts, " restarts");
+      const auto workers =
+          std::span(members_).subspan(std::min(addresses_.size(), members_.size()));
+      if (IsServer(index) || !started_ || std::ranges::none_of(workers, [](const Member& other) {
+            return other.child.running();
+          })) {
+        return Stop(absl::InternalError(news + "; see --max-restarts"));
       }
       return spdlog::warn("{}; the others go on", news);
     }
-    spdlog::warn("a worker {}; starting another", DescribeEnd(worker.child));
-    absl::StatusOr<Child> child = StartWorker(index);
+    spdlog::warn("{}; starting another", news);
+    absl::StatusOr<Child> child = Start(index);
     if (!child.ok()) return Stop(child.status());
-    worker.child = *std::move(child);
+    member.child = *std::move(child);
   }
 
-  // Those that have joined were told of the end, and get a moment to release their GPUs. One that
-  // is still starting would wait for the server in vain.
-  void AwaitWorkers() {
-    for (Worker& worker : workers_) {
-      while (server_started_ && worker.restarts == 0 && worker.child.running()) {
-        pollfd watched = {worker.child.pipe().get(), POLLIN, 0};
-        if (TEMP_FAILURE_RETRY(poll(&watched, 1, kWorkerGraceMs)) == 0) return;
-        Relay(worker);
+  // The others get a moment to finish their files and release their GPUs.
+  void Dismiss() {
+    for (const Member& member : members_) member.child.Signal(SIGTERM);
+    for (Member& member : members_) {
+      while (member.child.running()) {
+        pollfd watched = {member.child.pipe().get(), POLLIN, 0};
+        if (TEMP_FAILURE_RETRY(poll(&watched, 1, kGraceMs)) == 0) return;
+        Relay(member.child);
       }
     }
   }
 
   // All workers tend to say the same, such as that a file is missing.
-  void Relay(Worker& worker) {
-    for (const std::string& line : worker.child.ReadLines()) {
+  void Relay(Child& child) {
+    for (const std::string& line : child.ReadLines()) {
       if (!stop_ && lines_shown_.insert(line).second) console_.WriteLine(line);
     }
   }
@@ -141,36 +207,32 @@ class Supervisor {
     if (stop_) return;
     stop_ = reason;
     stopped_at_ = std::chrono::steady_clock::now();
-    server_.Signal(SIGTERM);
+    leader().Signal(SIGTERM);
   }
 
-  Child server_;
-  const std::vector<std::vector<std::string>>& arguments_;
-  const FileDescriptor& signals_;
+  const Crew& crew_;
+  const std::vector<std::string> addresses_;
   Console& console_;
-  std::string address_;
-  bool server_started_ = false;
-  std::vector<Worker> workers_;
+  const FileDescriptor signals_ = CatchStopSignals();
+  std::vector<Member> members_;
+  std::string folder_;
+  bool started_ = false;
   std::set<std::string> lines_shown_;
   std::chrono::steady_clock::time_point stopped_at_;
-  std::optional<absl::Status> stop_;  // Why the server was told to stop.
+  std::optional<absl::Status> stop_;  // Why shard 0 was told to stop.
 };
 
 }  // namespace
 
-absl::Status Supervise(std::vector<std::string> server,
-                       const std::vector<std::vector<std::string>>& workers, Console& console) {
+absl::Status Supervise(const Crew& crew, Console& console) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the children's exit codes would be lost.
-  const FileDescriptor signals = CatchStopSignals();
-  // A number that is free, since the job itself may come through an inherited descriptor. The
-  // child has no use for this one.
-  const int address_descriptor = signals.get();
-  server.insert(server.begin(),
-                {"server", "--supervised", "--listen=127.0.0.1:0",
-                 absl::StrCat("--min-workers=", workers.size()),
-                 absl::StrCat("--address-file=/proc/self/fd/", address_descriptor)});
-  ASSIGN_OR_RETURN(Child child, Child::Start(server, address_descriptor));
-  return Supervisor(std::move(child), workers, signals, console).Run();
+  std::vector<ReservedPort> ports(crew.servers);
+  std::vector<std::string> addresses;
+  for (ReservedPort& port : ports) {
+    ASSIGN_OR_RETURN(port, ReservePort());
+    addresses.push_back(port.address);
+  }
+  return Supervisor(crew, std::move(addresses), console).Run();
 }
 
 }  // namespace accrual

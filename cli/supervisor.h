@@ -9,9 +9,18 @@
 
 namespace accrual {
 
-// Runs `accrual server` and one `accrual worker` for each list of arguments, until the server
-// ends, and leaves no process behind. It adds the flags that connect them.
-absl::Status Supervise(std::vector<std::string> server,
-                       const std::vector<std::vector<std::string>>& workers, Console& console);
+// The processes of a job on one host, by their arguments.
+struct Crew {
+  int servers = 1;
+  std::vector<std::string> every_server;
+  // The job and its folder. Once the run has started, the folder has both.
+  std::vector<std::string> first_start;
+  std::vector<std::vector<std::string>> workers;
+  int max_restarts = 0;  // Of each process.
+};
+
+// Runs them until shard 0 ends, restarts those that die, and leaves no process behind. It adds the
+// flags that connect them.
+absl::Status Supervise(const Crew& crew, Console& console);
 
 }  // namespace accrual

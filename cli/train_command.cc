@@ -3,8 +3,10 @@
 #include "cli/command.h"
 #include "cli/device_flags.h"
 #include "cli/job_flags.h"
+#include "cli/serving_flags.h"
 #include "cli/supervisor.h"
 #include "common/status.h"
+#include "server/layout.h"
 
 namespace accrual {
 namespace {
@@ -12,18 +14,17 @@ namespace {
 struct Flags {
   JobFlags job;
   DeviceFlags device;
+  ServingFlags serving;
   int workers = 2;
   int servers = 1;
+  int max_restarts = 3;
   std::optional<int> lanes;
   std::optional<std::filesystem::path> data_root;
-  std::string out;
-  bool overwrite = false;
 };
 
 absl::Status Run(const Flags& flags, Console& console) {
-  if (flags.servers != 1) return BadInput("--servers: this release runs one server; leave it out");
-  std::vector<std::string> server = flags.job.overrides;
-  for (std::string& value : server) value.insert(0, "--set=");
+  std::vector<std::string> server = flags.serving.FolderArguments();
+  for (const std::string& value : flags.job.overrides) server.push_back("--set=" + value);
   if (flags.data_root) {
     // Through the job, so that the run's folder remembers it. Quoted for YAML.
     std::error_code ignored;
@@ -31,8 +32,6 @@ absl::Status Run(const Flags& flags, Console& console) {
     server.push_back(
         absl::StrCat("--set=data.root='", absl::StrReplaceAll(root, {{"'", "''"}}), "'"));
   }
-  if (!flags.out.empty()) server.push_back("--out=" + flags.out);
-  if (flags.overwrite) server.emplace_back("--overwrite");
   server.insert(server.end(), {"--", flags.job.path});
 
   std::vector<std::vector<std::string>> workers(flags.workers, flags.device.ToArguments());
@@ -41,7 +40,12 @@ absl::Status Run(const Flags& flags, Console& console) {
                       {absl::StrCat("--index=", i), absl::StrCat("--of=", flags.workers)});
     if (flags.lanes) workers[i].push_back(absl::StrCat("--lanes=", *flags.lanes));
   }
-  return Supervise(server, workers, console);
+  return Supervise({.servers = flags.servers,
+                    .every_server = {absl::StrCat("--lease=", flags.serving.lease_seconds)},
+                    .first_start = server,
+                    .workers = workers,
+                    .max_restarts = flags.max_restarts},
+                   console);
 }
 
 }  // namespace
@@ -49,17 +53,20 @@ absl::Status Run(const Flags& flags, Console& console) {
 Command AddTrain(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App* command =
-      app.add_subcommand("train", "Trains a job with a server and workers on this host");
+      app.add_subcommand("train", "Trains a job with servers and workers on this host");
   flags->job.AddTo(*command);
   command
       ->add_option("--workers", flags->workers,
                    "Worker processes, and the default of training.slots")
       ->check(CLI::Range(1, 1024))
       ->capture_default_str();
-  command->add_option("--servers", flags->servers, "Server processes; must be 1");
-  command->add_option("--out", flags->out, "The output folder (default: runs/NAME)")
-      ->type_name("DIR");
-  command->add_flag("--overwrite", flags->overwrite, "Replaces the run in the output folder");
+  command->add_option("--servers", flags->servers, "Server processes, which share the model")
+      ->check(CLI::Range(1, kMaxShards))
+      ->capture_default_str();
+  command->add_option("--max-restarts", flags->max_restarts, "How often each process is replaced")
+      ->check(CLI::NonNegativeNumber.description(""))
+      ->capture_default_str();
+  flags->serving.AddTo(*command);
   flags->device.AddTo(*command);
   command
       ->add_option("--lanes", flags->lanes,

@@ -1,14 +1,30 @@
 #include "cli/trained_model.h"
 
+#include <spdlog/spdlog.h>
+
 #include <numeric>
 
 #include "cli/open_hardware.h"
 #include "common/safetensors.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "server/checkpoint_store.h"
 #include "server/run_folder.h"
 #include "worker/model/graph_builder.h"
 
 namespace accrual {
+namespace {
+
+absl::StatusOr<Floats> CheckpointWeights(const Disk& disk, const v1::Job& job) {
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
+                   Annotate(CheckpointStore(disk).LoadNewestWhole(), "the run has not finished"));
+  RETURN_IF_ERROR(CheckSameJob(disk, checkpoint.manifest.job(), job));
+  spdlog::info("the run has not finished; using its checkpoint of update {}",
+               FormatCount(checkpoint.manifest.position().version()));
+  return checkpoint.buffers.front();
+}
+
+}  // namespace
 
 void ModelFlags::AddTo(CLI::App& app) {
   app.add_option("DIR", folder, "A run's output folder")->required();
@@ -18,15 +34,15 @@ void ModelFlags::AddTo(CLI::App& app) {
 
 absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
   ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(flags.folder));
-  const std::filesystem::path path = flags.folder / (flags.best ? kBestModelFile : kModelFile);
-  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
-    return BadInput(path.string(), " is missing: ",
-                    flags.best ? "no epoch was validated; leave out --best"
-                               : "the run did not finish; --best uses its best validated version");
-  }
   TrainedModel model{file.job, {}, {}};
   ASSIGN_OR_RETURN(model.graph, BuildGraph(file));
-  ASSIGN_OR_RETURN(model.weights, LoadWeights(path, model.graph));
+  const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
+  const std::string_view name = flags.best ? kBestModelFile : kModelFile;
+  if (flags.best && !disk->Has(name)) {
+    return BadInput(disk->PathOf(name), " is missing: no epoch was validated; leave out --best");
+  }
+  ASSIGN_OR_RETURN(model.weights, disk->Has(name) ? LoadWeights(disk->PathOf(name), model.graph)
+                                                  : CheckpointWeights(*disk, model.job));
   return model;
 }
 

@@ -16,9 +16,11 @@ Watchdog::Watchdog()
         if (!failure) return;
         std::mutex mutex;
         std::unique_lock lock(mutex);
-        std::condition_variable_any().wait_for(lock, stop, std::chrono::seconds(30),
-                                               [] { return false; });
+        const bool interrupted = absl::IsCancelled(*failure);
+        std::condition_variable_any().wait_for(
+            lock, stop, std::chrono::seconds(interrupted ? 3 : 30), [] { return false; });
         if (stop.stop_requested()) return;
+        if (interrupted) std::_Exit(kExitInterrupted);
         std::cerr << "error: " << Printable(failure->message()) << "; the clean-up did not end\n";
         std::_Exit(kExitFailed);
       }) {}

@@ -8,8 +8,8 @@
 
 namespace accrual {
 
-// Ends the process if it is still there long after a failure. A GPU that is stuck can block the
-// very calls that would clean up.
+// Ends the process if it is still there long after a failure or an interruption. A GPU that is
+// stuck can block the very calls that would clean up, and reading data cannot be interrupted.
 class Watchdog {
  public:
   Watchdog();

@@ -1,14 +1,13 @@
-
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include "cli/command.h"
 #include "cli/device_flags.h"
 #include "cli/open_hardware.h"
+#include "cli/signals.h"
 #include "cli/watchdog.h"
 #include "common/host.h"
 #include "common/status.h"
-#include "worker/connection.h"
 #include "worker/worker.h"
 
 namespace accrual {
@@ -28,18 +27,27 @@ absl::Status Run(const Flags& flags) {
   if (flags.server.address.empty() == flags.server.address_file.empty()) {
     return BadInput("give either --server HOST:PORT or --server-file FILE");
   }
+  CatchStopSignals();  // Before the watchdog's thread, which must not take one.
   // Before the hardware, so that it also watches over the hardware's clean-up.
   Watchdog watchdog;
+  std::stop_source stop;
+  const StopWatcher watcher([&] {
+    watchdog.Arm(absl::CancelledError());
+    stop.request_stop();
+  });
   HardwareShare share = flags.share;
   share.on_failure = [&](const absl::Status& failure) { watchdog.Arm(failure); };
   ASSIGN_OR_RETURN(const Hardware hardware, OpenHardware(flags.device, share));
   if (flags.supervised) spdlog::set_level(spdlog::level::warn);
-  ASSIGN_OR_RETURN(const auto connection,
-                   Connect(flags.server, std::chrono::duration<double>(flags.connect_timeout)));
+
   absl::Status status =
-      RunWorker(*connection, hardware,
-                {absl::StrCat(HostName(), ":", getpid()), flags.data_root, share.on_failure});
+      RunWorker({flags.server, std::chrono::duration<double>(flags.connect_timeout)}, hardware,
+                {absl::StrCat(HostName(), ":", getpid()), flags.data_root, share.on_failure,
+                 stop.get_token()});
   if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();
+  if (absl::IsCancelled(status)) {
+    return absl::CancelledError(flags.supervised ? "" : "interrupted; its work goes to the others");
+  }
   if (status.ok()) spdlog::info("the job has finished");
   return status;
 }
@@ -60,7 +68,8 @@ Command AddWorker(CLI::App& app) {
       ->check(CLI::Range(1, 4096));
   AddDataRootFlag(*command, flags->data_root);
   command
-      ->add_option("--connect-timeout", flags->connect_timeout, "How long to wait for the server")
+      ->add_option("--connect-timeout", flags->connect_timeout,
+                   "How long to wait for the server, each time")
       ->type_name("SECONDS")
       ->check(CLI::Range(0, 1'000'000'000).description(""))
       ->capture_default_str();

@@ -12,7 +12,8 @@ namespace accrual {
 
 using ChannelSettings = std::vector<std::pair<std::string, int>>;
 
-ChannelSettings ServerSettings();
+// A server outwaits the lease, by which it judges a worker itself.
+ChannelSettings ServerSettings(double lease_seconds);
 ChannelSettings ClientSettings();
 
 struct Address {

@@ -10,8 +10,7 @@ namespace accrual {
 
 size_t CutChunk(const Floats& buffer, size_t offset, v1::Chunk& chunk) {
   const size_t count = std::min(kChunkElements, buffer.size() - offset);
-  const std::string_view bytes(reinterpret_cast<const char*>(buffer.data() + offset),
-                               count * sizeof(float));
+  const std::string_view bytes = buffer.Slice(offset, offset + count).bytes();
   chunk.set_offset(static_cast<int64_t>(offset));
   chunk.set_data(absl::MakeCordFromExternal(bytes, [keep_alive = buffer] {}));
   return offset + count;
@@ -30,6 +29,7 @@ absl::Status ChunkAssembler::Add(const v1::Chunk& chunk) {
     next = std::ranges::copy(piece, next).out;
   }
   filled_ += bytes / sizeof(float);
+  added_ = true;
   return absl::OkStatus();
 }
 

@@ -4,7 +4,7 @@
 #include <absl/status/status.h>
 
 #include "common/floats.h"
-#include "proto/wire.pb.h"
+#include "proto/buffer.pb.h"
 
 namespace accrual {
 
@@ -16,6 +16,17 @@ inline constexpr size_t kChunkElements = size_t{1} << 19;
 // The chunk shares the buffer's memory, which must not change while gRPC holds on to it.
 size_t CutChunk(const Floats& buffer, size_t offset, v1::Chunk& chunk);
 
+// Calls `send(chunk)` for each of the buffer's chunks, of which there is at least one.
+template <typename Send>
+void ForEachChunk(const Floats& buffer, Send send) {
+  size_t offset = 0;
+  do {
+    v1::Chunk chunk;
+    offset = CutChunk(buffer, offset, chunk);
+    send(std::move(chunk));
+  } while (offset < buffer.size());
+}
+
 // Copies a buffer's chunks, in order, into place.
 class ChunkAssembler {
  public:
@@ -25,12 +36,13 @@ class ChunkAssembler {
   absl::Status Add(const v1::Chunk& chunk);
 
   bool started() const { return static_cast<bool>(buffer_); }
-  bool complete() const { return started() && filled_ == buffer_.size(); }
+  bool complete() const { return added_ && filled_ == buffer_.size(); }
   const Floats& buffer() const { return buffer_; }
 
  private:
   Floats buffer_;
   size_t filled_ = 0;
+  bool added_ = false;  // Even an empty buffer has a chunk.
 };
 
 }  // namespace accrual

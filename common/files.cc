@@ -76,7 +76,7 @@ absl::Status WriteAll(const FileDescriptor& file, std::string_view bytes,
 
 absl::Status WriteFile(const std::filesystem::path& path,
                        const std::vector<std::string_view>& parts) {
-  const std::string partial = path.string() + ".partial";
+  const std::string partial = absl::StrCat(path.string(), kPartialSuffix);
   const FileDescriptor file(open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
   if (!file.valid()) return FileError(path, "create it");
   absl::Cleanup remove_partial = [&] { unlink(partial.c_str()); };
@@ -85,11 +85,14 @@ absl::Status WriteFile(const std::filesystem::path& path,
   if (rename(partial.c_str(), path.c_str()) != 0) return FileError(path, "replace it");
   std::move(remove_partial).Cancel();
 
-  const std::filesystem::path parent = path.has_parent_path() ? path.parent_path() : ".";
-  const FileDescriptor folder(open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  return SyncFolder(path.has_parent_path() ? path.parent_path() : ".");
+}
+
+absl::Status SyncFolder(const std::filesystem::path& path) {
+  const FileDescriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some network file systems cannot sync a folder, and say EINVAL.
   if (folder.valid() && fsync(folder.get()) != 0 && errno != EINVAL) {
-    return FileError(parent, "sync it");
+    return FileError(path, "sync it");
   }
   return absl::OkStatus();
 }

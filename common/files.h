@@ -46,9 +46,15 @@ absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, size_t m
 absl::Status WriteAll(const FileDescriptor& file, std::string_view bytes,
                       const std::filesystem::path& path);
 
+// What WriteFile adds to the name until the file is whole.
+inline constexpr std::string_view kPartialSuffix = ".partial";
+
 // Replaces `path` with the joined parts, whole or not at all, also across a power loss.
 absl::Status WriteFile(const std::filesystem::path& path,
                        const std::vector<std::string_view>& parts);
+
+// Makes the names in a folder last across a power loss.
+absl::Status SyncFolder(const std::filesystem::path& path);
 
 // Expands ${VAR}, ${VAR:-default} and a leading ~/, and starts a relative result at `root`.
 absl::StatusOr<std::filesystem::path> ExpandPath(std::string_view text,

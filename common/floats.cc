@@ -17,6 +17,12 @@ Floats Floats::Filled(size_t size, float value) {
   return floats;
 }
 
+Floats Floats::Copy() const {
+  Floats copy = Allocate(size_);
+  std::ranges::copy(span(), copy.data());
+  return copy;
+}
+
 Floats FloatPool::Acquire() {
   Floats buffer;
   {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string_view>
 #include <vector>
 
 namespace accrual {
@@ -19,9 +20,16 @@ class Floats {
   static Floats Allocate(size_t size);
   static Floats Filled(size_t size, float value);
 
+  // Shares the memory of the elements [begin, end).
+  Floats Slice(size_t begin, size_t end) const { return {{data_, data() + begin}, end - begin}; }
+  Floats Copy() const;
+
   float* data() const { return data_.get(); }
   size_t size() const { return size_; }
   std::span<float> span() const { return {data(), size_}; }
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(data()), size_ * sizeof(float)};
+  }
   explicit operator bool() const { return data_ != nullptr; }
 
  private:

@@ -16,6 +16,7 @@ using google::protobuf::Reflection;
 using Field = google::protobuf::FieldDescriptor;
 
 constexpr size_t kMaxJobBytes = 1 << 20;
+constexpr double kDefaultCheckpointSeconds = 30;
 
 void SetToDefault(const Field* field, Message& message) {
   const Reflection* reflection = message.GetReflection();
@@ -91,6 +92,9 @@ class Resolver {
     ResolveTraining();
     InheritLocalOptimizer();
     job_.mutable_schedule();
+    if (!job_.checkpoint().has_every_rounds() && !job_.checkpoint().has_every_seconds()) {
+      job_.mutable_checkpoint()->set_every_seconds(kDefaultCheckpointSeconds);
+    }
     FillTypeDefaults(*job_.mutable_optimizer());
     if (job_.has_local_optimizer()) FillTypeDefaults(*job_.mutable_local_optimizer());
     FillDefaults(job_, "");
@@ -235,9 +239,6 @@ class Resolver {
     if (!training.staleness_correction() && momentum > 0.6) {
       Warn("training.staleness_correction", "without it, asp often diverges under momentum ",
            momentum, "; turn it on, or lower the momentum to 0.5");
-    }
-    if (job_.has_checkpoint()) {
-      Warn("checkpoint", "is ignored: this release writes no checkpoints");
     }
   }
 

@@ -5,6 +5,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 namespace accrual {
 
@@ -12,14 +13,16 @@ namespace accrual {
 template <typename T>
 class Mailbox {
  public:
-  void Push(T item) {
+  // Returns false if the mailbox is closed.
+  bool Push(T item) {
     {
       const std::lock_guard lock(mutex_);
-      if (closed_) return;
+      if (closed_) return false;
       items_.push_back(std::move(item));
     }
     // After unlocking, or the woken thread would at once block on the mutex.
     changed_.notify_one();
+    return true;
   }
 
   // Waits for an item. Empty once the mailbox is closed.
@@ -36,12 +39,17 @@ class Mailbox {
     return TakeLocked();
   }
 
-  // Drops all items, now and later, and wakes every reader.
-  void Close() {
+  // Refuses all later items, wakes every reader, and returns the items that were still waiting.
+  std::deque<T> Close() {
     const std::lock_guard lock(mutex_);
     closed_ = true;
-    items_.clear();
     changed_.notify_all();
+    return std::exchange(items_, {});
+  }
+
+  bool closed() {
+    const std::lock_guard lock(mutex_);
+    return closed_;
   }
 
  private:

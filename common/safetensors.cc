@@ -73,7 +73,7 @@ absl::StatusOr<Floats> ParseWeights(std::string_view file, const v1::Graph& grap
 
 }  // namespace
 
-absl::Status SaveWeights(const std::filesystem::path& path, const v1::Graph& graph,
+absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
                          const Floats& weights) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   std::vector<std::string_view> parts(2);  // The header's length and text come first.
@@ -91,7 +91,7 @@ absl::Status SaveWeights(const std::filesystem::path& path, const v1::Graph& gra
   const uint64_t length = text.size();
   parts[0] = {reinterpret_cast<const char*>(&length), sizeof(length)};
   parts[1] = text;
-  return WriteFile(path, parts);
+  return disk.Write(name, parts);
 }
 
 absl::StatusOr<Floats> LoadWeights(const std::filesystem::path& path, const v1::Graph& graph) {

@@ -5,13 +5,14 @@
 
 #include <filesystem>
 
+#include "common/disk.h"
 #include "common/floats.h"
 #include "proto/graph.pb.h"
 
 namespace accrual {
 
 // Equal weights give equal bytes.
-absl::Status SaveWeights(const std::filesystem::path& path, const v1::Graph& graph,
+absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
                          const Floats& weights);
 
 // The file must hold exactly the graph's parameters; the error lists every difference.

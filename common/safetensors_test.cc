@@ -18,7 +18,8 @@ class SafetensorsTest : public testing::Test {
  protected:
   void SetUp() override {
     std::ranges::copy(std::vector<float>{1, 2, 3, 4, 0, 0, 5, 6}, weights_.data());
-    ASSERT_OK(SaveWeights(path_, graph_, weights_));
+    ASSERT_OK(
+        SaveWeights(*OpenDisk(path_.parent_path()), path_.filename().string(), graph_, weights_));
   }
 
   const v1::Graph graph_ = ParseGraph(R"(size: 8 parameters {name: "w" shape: [2, 2]}

@@ -5,6 +5,7 @@
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <utf8_validity.h>
 
 #include <algorithm>
 #include <cmath>
@@ -52,9 +53,10 @@ std::string Suggest(std::string_view word, const std::vector<std::string>& choic
 }
 
 std::string Printable(std::string_view text) {
+  const bool utf8 = utf8_range::IsStructurallyValid(text);
   std::string result;
   for (const char byte : text) {
-    if (absl::ascii_iscntrl(byte)) {
+    if (absl::ascii_iscntrl(byte) || (!utf8 && !absl::ascii_isascii(byte))) {
       absl::StrAppendFormat(&result, "\\x%02x", byte);
     } else {
       result += byte;

@@ -12,7 +12,7 @@ namespace accrual {
 std::string Suggest(std::string_view word, const std::vector<std::string>& choices);
 
 // Users' text with control characters escaped, so that it cannot forge a log line or drive a
-// terminal.
+// terminal. The result is valid UTF-8, as a message's string must be.
 std::string Printable(std::string_view text);
 
 // 1234567 as "1,234,567".

@@ -19,5 +19,10 @@ TEST(TextTest, Formats) {
   EXPECT_EQ(FormatTable({{"±", "b"}, {"ccc", "d"}}), "±    b\nccc  d\n");
 }
 
+TEST(TextTest, PrintableIsValidUtf8) {
+  EXPECT_EQ(Printable("caf\xc3\xa9"), "caf\xc3\xa9");
+  EXPECT_EQ(Printable("caf\xc3"), "caf\\xc3");
+}
+
 }  // namespace
 }  // namespace accrual

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -13,12 +14,12 @@
 #include "common/sum_tree.h"
 #include "kernels/device.h"
 #include "kernels/optimizer.h"
-#include "proto/graph.pb.h"
+#include "proto/shard.pb.h"
 #include "server/plan.h"
 
 namespace accrual {
 
-// The sum of the shares of the slots [first, first + count) in a round.
+// A shard's part of the sum of the shares of the slots [first, first + count) in a round.
 struct Contribution {
   int64_t round = 0;
   int first = 0;
@@ -27,54 +28,62 @@ struct Contribution {
   Floats values;        // The accrual may overwrite them.
 };
 
-// Weights that never change again.
+// A shard's weights, which never change again.
 struct Snapshot {
   int64_t version = 0;
   Floats weights;
 };
 
-// How many updates came between the weights that a contribution saw and its own.
-struct Staleness {
-  int64_t sum = 0;
-  int64_t max = 0;
-};
+// The number of buffers in which the job's optimizer keeps its state.
+int StateBuffers(const Plan& plan);
 
-// The model and its optimizer: turns contributions into new versions by the job's update rule.
-// A plain state machine. The scheduler sees to it that each contribution comes once.
+// A shard of the model and its optimizer: turns contributions into new versions by the job's update
+// rule. A plain state machine. Each contribution must come once, and in one order on all shards.
 class Accrual {
  public:
-  Accrual(const Plan& plan, const v1::Graph& graph, Floats weights);
+  // `buffers` are the weights, and then either all of the optimizer's state or none.
+  Accrual(const Plan& plan, const v1::Graph& graph, const v1::Shard& shard, v1::Position position,
+          std::vector<Floats> buffers);
 
-  // Fails, and keeps the current version, if an update gives weights that are not finite.
-  absl::Status Add(Contribution contribution);
+  // Requires that no update is due, and may make some.
+  void Add(Contribution contribution);
 
-  const Snapshot& current() const { return current_; }
-  int64_t examples() const { return examples_; }  // That the current version was trained on.
-  double lr() const { return lr_; }               // Of the latest update.
-  const Staleness& staleness() const { return staleness_; }
+  bool update_due() const { return !due_.empty(); }
+  // Whether an update needs the norm of its gradient over all shards.
+  bool clips() const { return optimizer_.has_clip_norm(); }
+  // The due gradient's sum of squares in each block. The norm adds them in order, shard by shard.
+  std::vector<double> Squares() const;
+  // Runs the next due update. Fails, and keeps the version, if the weights would not be finite.
+  absl::Status Update(double norm);
+
+  // Whether the weights include all that was added.
+  bool settled() const { return !round_sum_ && waiting_.empty() && due_.empty(); }
+  Snapshot current() const { return {position_.version(), weights_}; }
+  const v1::Position& position() const { return position_; }
+  // What the constructor takes to go on from position(). Requires that no update is due.
+  std::vector<Floats> CopyBuffers() const;
 
  private:
-  absl::Status AddToRound(Contribution contribution);
-  absl::Status AddInSlotOrder(Contribution contribution);
-  absl::Status Update(const Contribution& contribution);
+  void AddToRound(Contribution contribution);
+  void AddInSlotOrder(Contribution contribution);
+  ModelStep StepFor(const Contribution& contribution, int64_t examples, double factor,
+                    double norm) const;
   absl::Status Apply(const ModelStep& step, const UpdateOperands& operands);
   float* State(StateKind kind, int slot);
 
   const Plan& plan_;
   const v1::Optimizer& optimizer_;
-  const bool corrects_staleness_;
   const std::vector<Segment> segments_;
   const std::unique_ptr<Device> cpu_;
   const Floats muon_workspace_;
   FloatPool snapshots_;
-  Snapshot current_;
+  v1::Position position_;
+  Floats weights_;
   // One buffer of a kind, or one for each slot.
   std::array<std::vector<Floats>, kStateKinds> state_;
   std::optional<SumTree<Floats>> round_sum_;
   std::map<int, Contribution> waiting_;  // Without accrual: the round so far, by slot.
-  int64_t examples_ = 0;
-  double lr_ = 0;
-  Staleness staleness_;
+  std::deque<Contribution> due_;
 };
 
 }  // namespace accrual

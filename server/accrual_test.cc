@@ -1,9 +1,11 @@
 #include "server/accrual.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/job.h"
 #include "common/testing.h"
+#include "server/layout.h"
 
 namespace accrual {
 namespace {
@@ -14,12 +16,14 @@ class OneWeight {
   explicit OneWeight(const std::vector<std::string>& overrides)
       : job_(ValueOf(ParseJob(kTestJob, "job", overrides)).job),
         plan_(job_, int64_t{640} * job_.training().slots()),
-        accrual_(plan_, MakeGraph(), Floats::Filled(1, 1)) {}
+        accrual_(plan_, MakeGraph(), CutShards(job_.optimizer(), MakeGraph(), 1)[0], {},
+                 {Floats::Filled(1, 1)}) {}
 
   // Returns the weight afterwards.
   float Push(int round, int slot, float gradient, int64_t version = 0) {
     const float leaf = plan_.Assign(round, slot).share() * gradient;
-    status_ = accrual_.Add({round, slot, 1, version, Floats::Filled(1, leaf)});
+    accrual_.Add({round, slot, 1, version, Floats::Filled(1, leaf)});
+    while (accrual_.update_due()) status_ = accrual_.Update(std::sqrt(accrual_.Squares()[0]));
     return *accrual_.current().weights.data();
   }
 
@@ -45,7 +49,7 @@ TEST(AccrualTest, BspUpdatesOnceARound) {
   EXPECT_EQ(model.Push(0, 1, 4), 1);
   EXPECT_FLOAT_EQ(model.Push(0, 0, 2), 0.7);
   EXPECT_EQ(model.accrual().current().version, 1);
-  EXPECT_EQ(model.accrual().examples(), 128);
+  EXPECT_EQ(model.accrual().position().examples(), 128);
 }
 
 TEST(AccrualTest, TheOrderOfArrivalDoesNotShow) {
@@ -64,7 +68,7 @@ TEST(AccrualTest, WithoutAccrualItUpdatesInSlotOrder) {
   OneWeight model({"training={slots: 2, accrue: false, reduction: sum}", "optimizer.momentum=0.5"});
   EXPECT_EQ(model.Push(0, 1, 4), 1);
   EXPECT_FLOAT_EQ(model.Push(0, 0, 2), 1 - 0.1 * 2 - 0.1 * (0.5 * 2 + 4));
-  EXPECT_EQ(model.accrual().staleness().max, 1);
+  EXPECT_EQ(model.accrual().position().staleness_max(), 1);
 }
 
 TEST(AccrualTest, ClassicAspSharesOneMomentum) {
@@ -82,7 +86,7 @@ TEST(AccrualTest, CorrectedAspKeepsANesterovMomentumForEachSlot) {
   EXPECT_NEAR(model.Push(0, 1, 4), first, 1e-6);
   EXPECT_NEAR(model.Push(0, 0, 2), second, 1e-6);
   EXPECT_NEAR(model.Push(1, 1, 1, 1), second - 0.05 * (1 + 0.5 * (0.5 * 4 + 1)), 1e-6);
-  EXPECT_EQ(model.accrual().staleness().sum, 2);
+  EXPECT_EQ(model.accrual().position().staleness_sum(), 2);
 }
 
 TEST(AccrualTest, CorrectedAspMovesAsFarInARoundAsBsp) {

@@ -1,10 +1,13 @@
 #include "server/admission.h"
 
+#include <absl/algorithm/container.h>
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include "common/status.h"
 #include "common/text.h"
+#include "common/version.h"
+#include "server/run_folder.h"
 
 namespace accrual {
 namespace {
@@ -14,50 +17,73 @@ absl::Status CheckSameData(std::string_view key, const v1::DataInfo& theirs,
   if (theirs.rows() == standard.rows() && theirs.fingerprint() == standard.fingerprint()) {
     return absl::OkStatus();
   }
-  return BadInput(key, " differs from the first worker's (", FormatCount(theirs.rows()),
+  return BadInput(key, " differs from the data that the run began on (", FormatCount(theirs.rows()),
                   " rows against ", FormatCount(standard.rows()),
                   theirs.rows() == standard.rows() ? ", with other content" : "",
-                  "); copy the same files, or point --data-root at them");
+                  "); copy the same files, or point --data-root at them. To train on this data, ",
+                  "start the job with --overwrite, or with --resume-from in a new folder");
 }
 
 }  // namespace
 
-absl::Status Admission::Admit(const v1::Ready& ready) {
+absl::Status CheckProtocol(const v1::Hello& hello) {
+  if (hello.protocol_version() == v1::PROTOCOL_VERSION) return absl::OkStatus();
+  return BadInput("it speaks protocol ", hello.protocol_version(), ", and the server protocol ",
+                  v1::PROTOCOL_VERSION, "; run accrual ", kRelease, " on both");
+}
+
+absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready) {
   const auto plausible = [](int64_t rows) { return rows > 0 && rows <= UINT32_MAX; };
   if (ready.lanes() < 1 || ready.platforms().empty() || !plausible(ready.train().rows()) ||
-      (job_.data().has_validation() ? !plausible(ready.validation().rows())
-                                    : ready.has_validation())) {
+      (job.data().has_validation() ? !plausible(ready.validation().rows())
+                                   : ready.has_validation())) {
     return absl::FailedPreconditionError(
         "Ready needs a lane, a platform, and rows for each of the job's splits");
   }
-  const v1::Ready& first = first_ ? *first_ : ready;
-  RETURN_IF_ERROR(CheckSameData("data.train", ready.train(), first.train()));
-  RETURN_IF_ERROR(CheckSameData("data.validation", ready.validation(), first.validation()));
-  const std::string& standard = first.platforms(0);
+  return absl::OkStatus();
+}
+
+absl::Status CheckOffer(const v1::Job& job, int shards, const v1::Report::Offer& offer) {
+  if (offer.count() != shards || offer.index() < 1 || offer.index() >= shards) {
+    return BadInput("it is shard ", offer.index(), " of ", offer.count(), ", and the job has ",
+                    shards, " shard(s); give every server the same --peers");
+  }
+  if (!offer.has_job()) return absl::OkStatus();
+  // A follower stays up while shard 0 is restarted with more epochs.
+  const std::vector<std::string> differences = ResumeDifferences(offer.job(), job);
+  if (differences.empty()) return absl::OkStatus();
+  return BadInput("its job differs from shard 0's (", absl::StrJoin(differences, "; "),
+                  "); give every server the same job");
+}
+
+absl::Status Admit(const v1::Job& job, const v1::Ready& ready, v1::Record& record) {
+  RETURN_IF_ERROR(CheckSameData("data.train", ready.train(), record.train_data()));
+  RETURN_IF_ERROR(CheckSameData("data.validation", ready.validation(), record.validation_data()));
+  const std::string standard = record.platforms(0);
   for (const std::string& platform : ready.platforms()) {
-    if (platform == standard || platforms_.contains(platform)) continue;
-    if (job_.training().require_exact()) {
+    if (platform == standard) continue;
+    if (job.training().require_exact()) {
       return BadInput("the job has training.require_exact, and runs on '", standard, "', not '",
                       platform, "'; use devices of that kind");
     }
+    if (absl::c_linear_search(record.platforms(), platform)) continue;
+    record.add_platforms(platform);
     spdlog::warn(
         "a worker runs on '{}', unlike the first ('{}'), so the run cannot be repeated "
         "bit for bit; training.require_exact would refuse it",
         Printable(platform), Printable(standard));
   }
-  platforms_.insert(ready.platforms().begin(), ready.platforms().end());
-  if (!first_) first_ = ready;
   return absl::OkStatus();
 }
 
-std::vector<std::string> Admission::InexactReasons() const {
-  std::vector<std::string> reasons;
-  if (job_.training().consistency() == v1::Training::ASP) {
+std::vector<std::string> InexactReasons(const v1::Job& job, const v1::Record& record) {
+  std::vector<std::string> reasons(record.departures().begin(), record.departures().end());
+  if (job.training().consistency() == v1::Training::ASP) {
     reasons.emplace_back("asp applies contributions in the order of their arrival");
   }
-  if (!job_.training().deterministic()) reasons.emplace_back("training.deterministic is false");
-  if (platforms_.size() > 1) {
-    reasons.push_back("workers of several kinds: " + absl::StrJoin(platforms_, "; "));
+  if (!job.training().deterministic()) reasons.emplace_back("training.deterministic is false");
+  if (record.platforms_size() > 1) {
+    reasons.push_back("workers of several kinds: " + absl::StrJoin(record.platforms(), "; "));
   }
   return reasons;
 }

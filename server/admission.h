@@ -1,30 +1,25 @@
+// Which workers and followers may join. The first worker's data and platform set the standard for
+// the whole run.
 #pragma once
 
 #include <absl/status/status.h>
 
-#include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
+#include "proto/checkpoint.pb.h"
 #include "proto/wire.pb.h"
 
 namespace accrual {
 
-// Decides which workers may join. The first one's data and platform set the standard.
-class Admission {
- public:
-  explicit Admission(const v1::Job& job) : job_(job) {}
+absl::Status CheckProtocol(const v1::Hello& hello);
+absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready);
+absl::Status CheckOffer(const v1::Job& job, int shards, const v1::Report::Offer& offer);
 
-  absl::Status Admit(const v1::Ready& ready);
+// Adds the worker's platforms to the record, unless it is refused.
+absl::Status Admit(const v1::Job& job, const v1::Ready& ready, v1::Record& record);
 
-  // Why a repeat of the job could give other bytes; empty if it cannot.
-  std::vector<std::string> InexactReasons() const;
-
- private:
-  const v1::Job& job_;
-  std::optional<v1::Ready> first_;
-  std::set<std::string> platforms_;
-};
+// Why a repeat of the job could give other bytes; empty if it cannot.
+std::vector<std::string> InexactReasons(const v1::Job& job, const v1::Record& record);
 
 }  // namespace accrual

@@ -1,260 +1,417 @@
 #include "server/coordinator.h"
 
-#include <absl/log/absl_check.h>
+#include <absl/functional/overload.h>
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <cmath>
 
-#include "common/device_memory.h"
-#include "common/random.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/version.h"
+#include "server/admission.h"
+#include "server/layout.h"
+#include "server/origin.h"
+#include "server/recovery.h"
+#include "server/run_folder.h"
 
 namespace accrual {
 namespace {
 
 constexpr size_t kMaxNameBytes = 200;
+constexpr size_t kMaxReasonBytes = 2000;
 
-absl::Status Violation(std::string_view what) { return absl::FailedPreconditionError(what); }
-
-absl::Status ForWorkers(const absl::Status& outcome) {
-  return outcome.ok() ? outcome : absl::AbortedError(outcome.message());
+absl::Status LostState() {
+  return Violation(
+      "it has worked on a run that this server does not hold, so the server has lost its state or "
+      "serves another job; restart the server on that run's --out folder, or restart the worker");
 }
-
-int64_t BytesOf(const Floats& floats) { return static_cast<int64_t>(floats.span().size_bytes()); }
 
 }  // namespace
 
-Coordinator::Training::Training(Coordinator& coordinator, const v1::Ready& first)
-    : validation_rows(first.validation().rows()),
-      plan(coordinator.job_, first.train().rows()),
-      scheduler(plan, validation_rows),
-      accrual(plan, coordinator.graph_, std::move(coordinator.initial_weights_)),
-      recorder(coordinator.folder_, coordinator.graph_, plan, accrual, coordinator.options_.clock,
-               coordinator.options_.on_progress) {}
-
-Coordinator::Coordinator(const v1::Job& job, const v1::Graph& graph, Floats weights,
-                         const RunFolder& folder, CoordinatorOptions options)
+Coordinator::Coordinator(const v1::Job& job, const v1::Graph& graph,
+                         const Surroundings& surroundings, CoordinatorOptions options)
     : job_(job),
       graph_(graph),
-      initial_weights_(std::move(weights)),
-      folder_(folder),
+      surroundings_(surroundings),
       options_(std::move(options)),
-      admission_(job) {}
+      shards_(CutShards(job.optimizer(), graph, options_.shards)),
+      staging_(SizeOf(shards_.front())),
+      keeper_(surroundings, 0, options_.shards),
+      followers_(options_.shards),
+      had_followers_at_(surroundings.clock()),
+      had_workers_at_(surroundings.clock()) {
+  if (options_.finished) outcome_ = absl::OkStatus();
+}
 
 void Coordinator::Handle(Event event) {
+  if (const auto* asked = std::get_if<event::Asked>(&event)) return Describe(*asked->answer);
   if (outcome_) {
-    if (event.link) event.link->Close(ForWorkers(*outcome_));
+    if (const auto* late = std::get_if<event::Received>(&event)) late->link->Close(farewell_);
     return;
   }
-  switch (event.kind) {
-    case Event::Kind::kInterrupt:
-      return End(absl::CancelledError("interrupted; the same command trains again from the start"));
-    case Event::Kind::kLeft:
-      Drop(event.link.get(), absl::OkStatus());
-      break;
-    case Event::Kind::kMessage:
-      if (const absl::Status fault = OnMessage(event); !fault.ok()) {
-        event.link->Close(fault);
-        Drop(event.link.get(), fault);
-      }
-      break;
-  }
-  if (outcome_ || !run_) return;
-  if (const absl::Status status = Advance(); !status.ok() || run_->scheduler.finished())
-    End(status);
+  std::visit(absl::Overload{
+                 [&](event::Received& received) {
+                   if (const absl::Status fault = OnMessage(received); !fault.ok()) {
+                     Part(*received.link, fault);
+                   }
+                 },
+                 [&](event::Left& left) { Part(*left.link, left.reason); },
+                 [&](event::Saved& saved) {
+                   if (phase_ != Phase::kRunning) return;
+                   training_->OnSaved(saved.file, std::string(saved.status.message()));
+                 },
+                 [&](event::Tick&) { OnTick(); },
+                 [&](event::Interrupt&) { Stop(absl::CancelledError(kInterrupted)); },
+                 [](auto&) {},
+             },
+             event);
+  if (outcome_) return;
+  if (const absl::Status status = Advance(); !status.ok()) End(status);
 }
 
-absl::Status Coordinator::Run(Mailbox<Event>& events, std::chrono::seconds linger) {
-  while (!outcome_) Handle(events.Pop().value_or(Event{.kind = Event::Kind::kInterrupt}));
-  const absl::Status outcome = *outcome_;
-  const auto until = std::chrono::steady_clock::now() +
-                     (absl::IsCancelled(outcome) ? std::chrono::seconds(0) : linger);
-  while (std::optional<Event> late = events.PopUntil(until)) {
-    if (late->kind == Event::Kind::kInterrupt) break;
-    Handle(*std::move(late));
-  }
-  return outcome;
-}
-
-absl::Status Coordinator::OnMessage(Event& event) {
-  const v1::WorkerMessage& message = event.message;
-  if (message.has_hello() == ids_.contains(event.link.get())) {
+absl::Status Coordinator::OnMessage(event::Received& received) {
+  const v1::ClientMessage& message = received.message;
+  const std::optional<int> shard = followers_.IndexOf(received.link.get());
+  std::optional<WorkerId> id = roster_.IdOf(received.link.get());
+  if (message.has_hello() == (shard || id))
     return Violation("a stream must start with Hello, once");
-  }
-  if (message.has_hello()) {
-    Welcome(event.link, message.hello().name());
-    if (message.hello().protocol_version() != v1::PROTOCOL_VERSION) {
-      return BadInput("it speaks protocol ", message.hello().protocol_version(),
-                      ", and the server protocol ", v1::PROTOCOL_VERSION, "; run accrual ",
-                      kRelease, " on both");
+  if (shard) return OnReport(*shard, message.report());
+  if (message.has_hello() && message.report().has_offer()) {
+    absl::Status refusal = CheckProtocol(message.hello());
+    if (refusal.ok()) refusal = OnOffer(received.link, message.report().offer());
+    if (!refusal.ok() && !IsLoss(refusal)) {
+      spdlog::warn("a server was refused as a shard: {}", Printable(refusal.message()));
     }
+    return refusal;
   }
-  const WorkerId id = ids_.at(event.link.get());
-  if (message.has_ready()) RETURN_IF_ERROR(OnReady(id, message.ready()));
-  if (!message.has_trailer()) return absl::OkStatus();
-  return OnTrailer(id, message.trailer(), std::move(event.contribution));
+  if (!id) {
+    id = Welcome(received.link, message.hello());
+    RETURN_IF_ERROR(CheckProtocol(message.hello()));
+  }
+  return OnWorker(*id, received);
 }
 
-void Coordinator::Welcome(const std::shared_ptr<Link>& link, const std::string& name) {
-  const WorkerId id = next_id_++;
-  ids_[link.get()] = id;
-  peers_[id] = {link,
-                absl::StrCat("worker ", id, " (", Printable(name.substr(0, kMaxNameBytes)), ")")};
+WorkerId Coordinator::Welcome(const std::shared_ptr<Link>& link, const v1::Hello& hello) {
+  roster_.Add(
+      next_id_,
+      {.link = link, .name = Printable(hello.name().substr(0, kMaxNameBytes)), .run = hello.run()});
   v1::ServerMessage message;
-  v1::Welcome& welcome = *message.mutable_welcome();
-  *welcome.mutable_job() = job_;
-  *welcome.mutable_graph() = graph_;
-  welcome.mutable_shard()->set_count(1);
-  welcome.mutable_shard()->set_end(graph_.size());
+  *message.mutable_welcome()->mutable_job() = job_;
+  *message.mutable_welcome()->mutable_graph() = graph_;
+  message.mutable_welcome()->set_lease_seconds(options_.lease_seconds);
   link->Send(std::move(message), {});
+  return next_id_++;
 }
 
-absl::Status Coordinator::OnReady(WorkerId id, const v1::Ready& ready) {
-  Peer& peer = peers_.at(id);
-  if (peer.lanes > 0) return Violation("Ready came twice");
-  RETURN_IF_ERROR(admission_.Admit(ready));
-  peer.lanes = ready.lanes();
-  spdlog::info("{} joined with {} lane(s): {}", peer.name, peer.lanes,
-               Printable(absl::StrJoin(ready.platforms(), "; ")));
-  if (!run_) run_ = std::make_unique<Training>(*this, ready);
-  facts_.data_fingerprint =
-      RandomBits(ready.train().fingerprint(), ready.validation().fingerprint());
-  run_->scheduler.AddWorker(id, peer.lanes);
-  facts_.workers = std::max(facts_.workers, ReadyWorkers());
-  if (ReadyWorkers() == job_.training().slots() + 1) {
+absl::Status Coordinator::OnWorker(WorkerId id, event::Received& received) {
+  const v1::ClientMessage& message = received.message;
+  Roster::Peer& peer = *roster_.Find(id);
+  if (options_.origin && peer.run != 0) return LostState();
+  if (message.has_ready()) {
+    if (peer.ready) return Violation("Ready came twice");
+    RETURN_IF_ERROR(CheckReady(job_, message.ready()));
+    peer.ready = message.ready();
+    if (phase_ == Phase::kRunning) RETURN_IF_ERROR(Seat(id, peer));
+  }
+  if (message.has_trailer()) {
+    if (phase_ != Phase::kRunning) return Violation("it answered a lease of an old incarnation");
+    RETURN_IF_ERROR(training_->OnTrailer(id, message.trailer(), std::move(received.contribution)));
+  }
+  if (message.failure().empty()) return absl::OkStatus();
+  const std::string reason = Printable(message.failure().substr(0, kMaxReasonBytes));
+  if (phase_ == Phase::kRunning) training_->OnFailure(id, reason);
+  return absl::UnavailableError("it failed: " + reason);
+}
+
+absl::Status Coordinator::Seat(WorkerId id, Roster::Peer& peer) {
+  if (!peer.ready) return absl::OkStatus();
+  if (peer.run != 0 && peer.run != training_->run()) return LostState();
+  RETURN_IF_ERROR(Admit(job_, *peer.ready, training_->recorder().record()));
+  v1::ServerMessage message;
+  v1::Seat& seat = *message.mutable_seat();
+  seat.set_run(training_->run());
+  seat.set_incarnation(training_->incarnation());
+  seat.set_worker(id);
+  seat.mutable_shards()->Assign(shards_.begin(), shards_.end());
+  for (const auto& [index, member] : followers_.members()) {
+    seat.mutable_shards(index)->set_address(member.offer.address());
+  }
+  peer.link->Accept(staging_, Backlog(job_));
+  peer.link->Send(std::move(message), {});
+  CountStream(id, peer);
+  return absl::OkStatus();
+}
+
+void Coordinator::CountStream(WorkerId id, Roster::Peer& peer) {
+  if (++peer.streams != options_.shards || !peer.ready) return;
+  spdlog::info("{} joined with {} lane(s): {}", roster_.NameOf(id), peer.ready->lanes(),
+               Printable(absl::StrJoin(peer.ready->platforms(), "; ")));
+  training_->AddWorker(id, peer.ready->lanes());
+  if (training_->workers() == job_.training().slots() + 1) {
     spdlog::warn(
         "there are more workers than the {} slot(s), so some will idle; a job with more "
         "training.slots would use them",
         job_.training().slots());
   }
+}
+
+void Coordinator::Drop(WorkerId id, const absl::Status& reason) {
+  const Roster::Peer* peer = roster_.Find(id);
+  if (peer == nullptr) return;
+  if (reason.ok()) {
+    spdlog::info("{} left{}", roster_.NameOf(id), peer->ready ? "" : " before it was ready");
+  } else {
+    spdlog::warn("{} was {}: {}", roster_.NameOf(id), IsLoss(reason) ? "dropped" : "refused",
+                 Printable(reason.message()));
+  }
+  if (phase_ == Phase::kRunning) training_->RemoveWorker(id, reason);
+  roster_.Remove(id, reason.ok() ? absl::UnavailableError("a shard lost this worker") : reason);
+}
+
+absl::Status Coordinator::OnOffer(const std::shared_ptr<Link>& link,
+                                  const v1::Report::Offer& offer) {
+  const int index = offer.index();
+  RETURN_IF_ERROR(CheckOffer(job_, options_.shards, offer));
+  if (const auto old = followers_.members().find(index); old != followers_.members().end()) {
+    // Either may be of a process that is dead, so the newcomer tries again until that shows.
+    return absl::UnavailableError(
+        absl::StrCat("shard ", index, " is already served at ", old->second.offer.address()));
+  }
+  followers_.members()[index] = {link, offer};
+  link->Send({}, {});  // Shows that it has found shard 0.
+  spdlog::info("shard {} joined from {}", index, Printable(offer.address()));
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::OnTrailer(WorkerId id, const v1::Trailer& trailer, Floats contribution) {
-  const Grant* held = run_ ? run_->scheduler.Find(id, trailer.lease()) : nullptr;
-  if (held == nullptr) return Violation("its trailer is for a lease that it does not hold");
-  const Grant grant = *held;
-  facts_.bytes_pushed += BytesOf(contribution);
-  AddDeviceMemory(trailer.device_memory(), facts_.device_memory);
-
-  if (trailer.non_finite() || !std::isfinite(trailer.loss() + trailer.correct())) {
-    if (run_->scheduler.Retry(grant.id)) {
-      spdlog::warn("{} computed NaN or infinity; trying once more", peers_.at(id).name);
+absl::Status Coordinator::OnReport(int shard, const v1::Report& report) {
+  Followers::Member& member = followers_.members().at(shard);
+  if (report.has_stopping()) {
+    if (phase_ != Phase::kRunning) return absl::UnavailableError("it was interrupted");
+    spdlog::info("shard {} was interrupted; writing a checkpoint", shard);
+    training_->Halt();
+  } else if (report.has_started()) {
+    member.started = phase_ == Phase::kStarting && report.started() == training_->incarnation();
+  } else if (phase_ != Phase::kRunning) {
+    return absl::OkStatus();  // A checkpoint from before the rollback.
+  } else if (report.has_joined()) {
+    Roster::Peer* peer = roster_.Find(report.joined());
+    if (peer != nullptr && peer->streams > 0) {
+      CountStream(report.joined(), *peer);
     } else {
-      End(Diverged(grant, "the loss or its gradient is NaN or infinite"));
+      v1::Order order;
+      order.set_forget(report.joined());
+      followers_.Order(shard, order);
     }
-    return absl::OkStatus();
+  } else if (report.has_lost()) {
+    const v1::Report::Lost& lost = report.lost();
+    Drop(lost.worker(),
+         Annotate(absl::Status(static_cast<absl::StatusCode>(lost.code()), lost.reason()),
+                  absl::StrCat("on shard ", shard)));
+  } else {
+    return training_->OnReport(shard, report);
   }
-  if (static_cast<bool>(contribution) != (grant.kind == v1::Lease::TRAIN)) {
-    return Violation("a training lease needs a contribution, and a validation takes none");
-  }
-  const absl::Status status =
-      Accept(grant, {trailer.loss(), trailer.correct()}, std::move(contribution));
-  if (!status.ok()) End(status);
   return absl::OkStatus();
 }
 
-absl::Status Coordinator::Accept(const Grant& grant, const LossTotals& totals,
-                                 Floats contribution) {
-  auto& [validation_rows, plan, scheduler, accrual, recorder] = *run_;
-  const int64_t epoch = scheduler.epochs_trained();
-  scheduler.Complete(grant.id);
-  if (grant.kind == v1::Lease::VALIDATE) {
-    ABSL_CHECK(epoch_end_.has_value());
-    epoch_end_->slices[grant.first] = totals;
-    return absl::OkStatus();
-  }
-
-  const absl::Status added =
-      accrual.Add({grant.round, grant.first, grant.count, grant.version, std::move(contribution)});
-  if (!added.ok()) return Diverged(grant, added.message());
-  if (scheduler.epochs_trained() > epoch) {
-    epoch_end_ = {epoch, accrual.current(), std::vector<LossTotals>(scheduler.validation_slices())};
-  }
-  Score score{totals};
-  for (int i = 0; i < grant.count; ++i)
-    score.examples += plan.ExamplesOf(grant.round, grant.first + i);
-  return recorder.Trained(grant.round, score);
+void Coordinator::Part(Link& link, const absl::Status& reason) {
+  if (const std::optional<WorkerId> id = roster_.IdOf(&link)) return Drop(*id, reason);
+  const std::optional<int> shard = followers_.IndexOf(&link);
+  if (!shard) return link.Close(reason);
+  spdlog::warn("shard {} was lost{}{}; the job goes on from a checkpoint when it is back", *shard,
+               reason.ok() ? "" : ": ", Printable(reason.message()));
+  followers_.Remove(*shard, reason.ok() ? absl::UnavailableError("it was lost") : reason);
+  if (phase_ != Phase::kWaiting) RollBack();
 }
 
-absl::Status Coordinator::Diverged(const Grant& grant, std::string_view symptom) const {
-  const Plan& plan = run_->plan;
-  const bool train = grant.kind == v1::Lease::TRAIN;
-  const int64_t round =
-      train ? grant.round : run_->scheduler.epochs_trained() * plan.rounds_per_epoch() - 1;
-  return absl::OutOfRangeError(absl::StrCat(
-      "the job diverged ", train ? "in" : "after", " round ", round + 1, " (epoch ",
-      plan.EpochOf(round) + 1, "): ", symptom, "; lower optimizer.lr, set optimizer.clip_norm or ",
-      "schedule.warmup_epochs, and check that data.scale brings the features near 1"));
+void Coordinator::OnTick() {
+  const double now = surroundings_.clock();
+  for (const WorkerId id : roster_.Expired(now, options_.lease_seconds)) {
+    Drop(id, LeaseExpired(options_.lease_seconds));
+  }
+  if (phase_ == Phase::kRunning) training_->OnTick();
+  if (followers_.complete()) had_followers_at_ = now;
+  if (!followers_.complete() || (phase_ == Phase::kRunning && training_->workers() > 0)) {
+    had_workers_at_ = now;
+  }
+  if (now - had_followers_at_ > options_.follower_timeout) {
+    Stop(absl::DeadlineExceededError(
+        absl::StrCat("gave up after ", FormatDuration(options_.follower_timeout), " of ", State(),
+                     "; check their logs and --peers, or raise --connect-timeout")));
+  } else if (options_.worker_timeout && now - had_workers_at_ > *options_.worker_timeout) {
+    Stop(absl::DeadlineExceededError(absl::StrCat("there was no worker for ",
+                                                  FormatDuration(*options_.worker_timeout),
+                                                  "; start some, or raise --worker-timeout")));
+  }
 }
 
 absl::Status Coordinator::Advance() {
-  auto& [validation_rows, plan, scheduler, accrual, recorder] = *run_;
-  if (!started_) {
-    if (ReadyWorkers() < options_.min_workers) return absl::OkStatus();
-    started_ = true;
-    spdlog::info("training on {} examples an epoch, in {} round(s)",
-                 FormatCount(plan.examples_per_epoch()), FormatCount(plan.rounds_per_epoch()));
-    RETURN_IF_ERROR(recorder.Begin());
+  if (phase_ == Phase::kWaiting && followers_.complete()) RETURN_IF_ERROR(Start());
+  if (phase_ == Phase::kStarting &&
+      std::ranges::all_of(followers_.members(), [](auto& entry) { return entry.second.started; })) {
+    RETURN_IF_ERROR(Launch());
   }
-  if (epoch_end_ && !scheduler.training_in_flight()) recorder.PauseTraining();
-  if (epoch_end_ && !scheduler.validating()) {
-    std::optional<Score> validation;
-    if (validation_rows > 0) {
-      validation = {.totals = {}, .examples = validation_rows};
-      for (const LossTotals& slice : epoch_end_->slices) validation->Add({slice});
+  return phase_ == Phase::kRunning ? Train() : absl::OkStatus();
+}
+
+absl::Status Coordinator::Start() {
+  const auto first = std::ranges::find_if(
+      roster_.peers(), [](const auto& entry) { return entry.second.ready.has_value(); });
+  if (options_.origin) {
+    if (!options_.overwrite) RETURN_IF_ERROR(CheckFollowersAreNew(followers_, surroundings_.disk));
+    if (first == roster_.peers().end()) return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const v1::Holdings own, keeper_.Holdings());
+  int64_t incarnation = own.incarnation() + 1;
+  for (const auto& [index, member] : followers_.members()) {
+    incarnation = std::max(incarnation, member.offer.holdings().incarnation() + 1);
+  }
+  std::optional<Checkpoint> origin = std::exchange(options_.origin, std::nullopt);
+  if (origin) {
+    RETURN_IF_ERROR(
+        WriteOrigin(*std::move(origin), first->second.ready.value_or(v1::Ready()), incarnation));
+  }
+  return Resume(incarnation, /*fresh=*/origin.has_value());
+}
+
+absl::Status Coordinator::WriteOrigin(Checkpoint source, const v1::Ready& first,
+                                      int64_t incarnation) {
+  Checkpoint origin = MakeOrigin(std::move(source), job_, graph_, first);
+  origin.manifest.set_run(options_.new_run);
+  origin.manifest.set_incarnation(incarnation);
+  RETURN_IF_ERROR(ClearFolder(surroundings_.disk));
+  return WriteCheckpoint(surroundings_.disk, std::move(origin));
+}
+
+absl::Status Coordinator::Resume(int64_t incarnation, bool fresh) {
+  ASSIGN_OR_RETURN(std::optional<Recovery> recovery, Recover(keeper_.store(), followers_));
+  if (!recovery) return absl::OkStatus();
+  v1::Manifest manifest = recovery->checkpoint.manifest;
+  if (!fresh) {
+    RETURN_IF_ERROR(CheckSameJob(surroundings_.disk, manifest.job(), job_));
+    spdlog::info("resuming from the checkpoint of update {}",
+                 FormatCount(recovery->name.id.version));
+    for (const auto& [index, member] : followers_.members()) {
+      if (member.offer.holdings().incarnation() > 0) continue;
+      spdlog::warn("shard {} has no state of its own, and gets it from shard 0's files", index);
     }
-    RETURN_IF_ERROR(recorder.EndEpoch(epoch_end_->epoch, epoch_end_->snapshot, validation));
-    epoch_end_.reset();
+    NoteRaisedEpochs(job_, manifest);
   }
-  Dispatch();
+  keeper_.Enter(incarnation);
+  manifest.set_incarnation(incarnation);
+
+  v1::Order::Start start;
+  *start.mutable_job() = job_;
+  *start.mutable_graph() = graph_;
+  start.set_rows(manifest.record().train_data().rows());
+  start.set_run(manifest.run());
+  start.set_incarnation(incarnation);
+  *start.mutable_position() = manifest.position();
+  start.set_lease_seconds(options_.lease_seconds);
+  std::vector<CheckpointId> kept = recovery->kept;
+  training_.reset();
+  training_ = std::make_unique<Training>(
+      Training::Context{job_, graph_, surroundings_, keeper_, roster_, followers_,
+                        options_.on_progress},
+      Checkpoint{std::move(manifest), Distribute(*std::move(recovery), start, shards_, followers_)},
+      shards_, std::move(kept));
+  launched_ = false;
+  phase_ = Phase::kStarting;
   return absl::OkStatus();
 }
 
-void Coordinator::Dispatch() {
-  const Snapshot& snapshot = epoch_end_ ? epoch_end_->snapshot : run_->accrual.current();
-  std::map<WorkerId, v1::ServerMessage> messages;
-  for (const Grant& grant : run_->scheduler.Dispatch(snapshot.version)) {
-    *messages[grant.worker].add_leases() = run_->scheduler.Describe(grant);
+absl::Status Coordinator::Launch() {
+  RETURN_IF_ERROR(ReopenFolder(surroundings_.disk, job_));
+  training_->recorder().Begin(training_->incarnation());
+  phase_ = Phase::kRunning;
+  launched_ = true;
+  std::vector<Training::Fault> refused;
+  for (auto& [id, peer] : roster_.peers()) {
+    if (const absl::Status fault = Seat(id, peer); !fault.ok()) refused.emplace_back(id, fault);
   }
-  if (run_->scheduler.training_in_flight()) run_->recorder.ResumeTraining();
-  for (auto& [id, message] : messages) {
-    Peer& peer = peers_.at(id);
-    const bool has_them = std::exchange(peer.version_sent, snapshot.version) == snapshot.version;
-    if (!has_them) facts_.bytes_pulled += BytesOf(snapshot.weights);
-    peer.link->Send(std::move(message), has_them ? Floats() : snapshot.weights);
-  }
+  for (const auto& [id, fault] : refused) Drop(id, fault);
+  return absl::OkStatus();
 }
 
-void Coordinator::Drop(const Link* link, const absl::Status& fault) {
-  const auto id = ids_.extract(link);
-  if (!id) return;
-  const Peer peer = std::move(peers_.extract(id.mapped()).mapped());
-  if (fault.ok()) {
-    spdlog::info("{} left{}", peer.name, peer.lanes == 0 ? " before it was ready" : "");
-  } else {
-    spdlog::warn("{} was refused: {}", peer.name, Printable(fault.message()));
+absl::Status Coordinator::Train() {
+  if (!started_ && (training_->version() > 0 || training_->workers() >= options_.min_workers)) {
+    started_ = true;
+    if (options_.on_started) options_.on_started();
   }
-  if (peer.lanes == 0) return;
-  run_->scheduler.RemoveWorker(id.mapped());
-  if (ReadyWorkers() == 0) spdlog::warn("no workers are left; waiting for one to join");
+  if (started_) training_->Open();
+  std::vector<Training::Fault> faults = training_->TakeFaults();
+  do {
+    for (const auto& [id, fault] : faults) Drop(id, fault);
+    RETURN_IF_ERROR(training_->Advance());
+    faults = training_->TakeFaults();
+  } while (!faults.empty());
+  if (training_->result()) {
+    End(absl::OkStatus());
+  } else if (training_->halted()) {
+    RollBack();
+  }
+  return absl::OkStatus();
 }
 
-int Coordinator::ReadyWorkers() const {
-  return static_cast<int>(
-      std::ranges::count_if(peers_, [](const auto& entry) { return entry.second.lanes > 0; }));
+// Everyone dials again, the followers with what they now hold.
+void Coordinator::RollBack() {
+  if (stop_) return End(*stop_);
+  const absl::Status reason = absl::UnavailableError("the job returns to a checkpoint");
+  followers_.RemoveAll(reason);
+  // Those that were still waiting for a seat can keep waiting.
+  if (phase_ == Phase::kRunning) roster_.RemoveAll(reason);
+  training_->recorder().PauseTraining();
+  phase_ = Phase::kWaiting;
 }
 
-void Coordinator::End(const absl::Status& outcome) {
-  facts_.inexact_reasons = admission_.InexactReasons();
-  // Before the start, the folder still belongs to whatever ran there last.
-  const absl::Status result = started_ ? run_->recorder.End(outcome, facts_) : outcome;
-  outcome_ = result;
-  for (const auto& [id, peer] : peers_) peer.link->Close(ForWorkers(result));
+void Coordinator::Stop(const absl::Status& reason) {
+  if (phase_ != Phase::kRunning) return End(reason);
+  if (!stop_) stop_ = reason;
+  training_->Halt();
+}
+
+void Coordinator::End(absl::Status outcome) {
+  // Before the launch, the folder still belongs to whatever ran there last.
+  if (launched_) outcome = training_->recorder().End(outcome, training_->result());
+  // Where the trouble is this server's alone, the others wait for it to come back.
+  const bool job_failed =
+      phase_ == Phase::kRunning && !absl::IsCancelled(outcome) && !absl::IsUnavailable(outcome);
+  if (!outcome.ok()) {
+    farewell_ = job_failed ? absl::AbortedError(outcome.message())
+                           : absl::UnavailableError(outcome.message());
+  }
+  outcome_ = outcome;
+  roster_.RemoveAll(farewell_);
+  followers_.RemoveAll(farewell_);
+}
+
+std::string Coordinator::State() const {
+  if (outcome_) return outcome_->ok() ? "finished" : "stopped";
+  if (!followers_.complete()) {
+    std::vector<int> missing;
+    for (int index = 1; index < options_.shards; ++index) {
+      if (!followers_.members().contains(index)) missing.push_back(index);
+    }
+    return "waiting for shard(s) " + absl::StrJoin(missing, ", ");
+  }
+  if (phase_ == Phase::kStarting) return "loading a checkpoint";
+  if (stop_) return "stopping";
+  return phase_ == Phase::kRunning && started_ && training_->workers() > 0 ? "training"
+                                                                           : "waiting for workers";
+}
+
+void Coordinator::Describe(v1::JobStatus& status) {
+  status.set_name(job_.name());
+  status.set_state(State());
+  status.set_shards(options_.shards);
+  status.set_epochs(job_.training().epochs());
+  for (const auto& [id, peer] : roster_.peers()) {
+    v1::JobStatus::Worker& worker = *status.add_workers();
+    worker.set_id(id);
+    worker.set_name(peer.name);
+    worker.set_lanes(peer.ready ? peer.ready->lanes() : 0);
+    worker.set_seconds_since_contact(peer.silent_seconds);
+  }
+  if (training_) training_->Describe(status);
 }
 
 }  // namespace accrual

@@ -2,100 +2,106 @@
 
 #include <absl/status/status.h>
 
-#include <chrono>
-#include <map>
+#include <functional>
 #include <memory>
 #include <optional>
-#include <string>
-#include <vector>
 
-#include "common/mailbox.h"
-#include "proto/graph.pb.h"
-#include "server/accrual.h"
-#include "server/admission.h"
-#include "server/link.h"
-#include "server/plan.h"
-#include "server/recorder.h"
-#include "server/run_folder.h"
-#include "server/scheduler.h"
+#include "server/event.h"
+#include "server/followers.h"
+#include "server/keeper.h"
+#include "server/roster.h"
+#include "server/training.h"
 
 namespace accrual {
 
+inline constexpr std::string_view kInterrupted = "interrupted; the same command resumes the job";
+
 struct CoordinatorOptions {
-  int min_workers = 1;  // To start with; later any number will do.
-  Clock clock;
-  Recorder::ProgressCallback on_progress;
+  int shards = 1;
+  int min_workers = 1;  // For a job's first round; later any number will do.
+  double lease_seconds = 10;
+  // How long it waits for a missing follower, and with no worker.
+  double follower_timeout = 600;
+  std::optional<double> worker_timeout = {};
+
+  // What a new run starts from, as MakeOrigin takes it. Without one, the folder's run is resumed.
+  std::optional<Checkpoint> origin = {};
+  uint64_t new_run = 1;    // Its id; not 0.
+  bool overwrite = false;  // It may replace a run that the followers hold.
+  // The folder's run has finished, and it is only left to tell those who come.
+  bool finished = false;
+
+  // Once the run is safe on disk, and work is handed out.
+  std::function<void()> on_started = {};
+  Recorder::ProgressCallback on_progress = {};
 };
 
-// Runs one job: takes workers' messages one at a time, and answers on their links.
-class Coordinator {
+// Shard 0. Lets workers and followers in and out, and starts a Training from a checkpoint whenever
+// all followers are there.
+class Coordinator : public Machine {
  public:
   // The references must outlive the coordinator.
-  Coordinator(const v1::Job& job, const v1::Graph& graph, Floats weights, const RunFolder& folder,
+  Coordinator(const v1::Job& job, const v1::Graph& graph, const Surroundings& surroundings,
               CoordinatorOptions options);
 
-  void Handle(Event event);
-  // Handles events until the job has ended, and returns its outcome. For `linger` more, unless it
-  // is interrupted, it tells workers that come late of the end.
-  absl::Status Run(Mailbox<Event>& events, std::chrono::seconds linger);
-
-  // Set once the job has ended; kCancelled if it was interrupted.
-  const std::optional<absl::Status>& outcome() const { return outcome_; }
+  void Handle(Event event) override;
+  const std::optional<absl::Status>& outcome() const override { return outcome_; }
 
  private:
-  struct Peer {
-    std::shared_ptr<Link> link;
-    std::string name;
-    int lanes = 0;  // Until it is ready.
-    int64_t version_sent = -1;
+  enum class Phase : uint8_t {
+    kWaiting,   // For followers, or for the worker that brings a new run its data.
+    kStarting,  // The followers are loading their state.
+    kRunning,
   };
 
-  // All that needs the number of rows, which the first worker brings.
-  struct Training {
-    Training(Coordinator& coordinator, const v1::Ready& first);
+  // Those that return a status return a fault of the sender's.
+  absl::Status OnMessage(event::Received& received);
+  absl::Status OnWorker(WorkerId id, event::Received& received);
+  absl::Status OnOffer(const std::shared_ptr<Link>& link, const v1::Report::Offer& offer);
+  absl::Status OnReport(int shard, const v1::Report& report);
+  void OnTick();
+  void Part(Link& link, const absl::Status& reason);
 
-    int64_t validation_rows;
-    Plan plan;
-    Scheduler scheduler;
-    Accrual accrual;
-    Recorder recorder;
-  };
+  WorkerId Welcome(const std::shared_ptr<Link>& link, const v1::Hello& hello);
+  absl::Status Seat(WorkerId id, Roster::Peer& peer);
+  void CountStream(WorkerId id, Roster::Peer& peer);
+  void Drop(WorkerId id, const absl::Status& reason);
 
-  // An epoch that is trained, and waits for its validation.
-  struct EpochEnd {
-    int64_t epoch;
-    Snapshot snapshot;
-    std::vector<LossTotals> slices;
-  };
-
-  // These three return a fault of the worker's. A failure of the job goes to End.
-  absl::Status OnMessage(Event& event);
-  absl::Status OnReady(WorkerId id, const v1::Ready& ready);
-  absl::Status OnTrailer(WorkerId id, const v1::Trailer& trailer, Floats contribution);
-
-  void Welcome(const std::shared_ptr<Link>& link, const std::string& name);
-  void Drop(const Link* link, const absl::Status& fault);
-  absl::Status Accept(const Grant& grant, const LossTotals& totals, Floats contribution);
-  absl::Status Diverged(const Grant& grant, std::string_view symptom) const;
+  // These return a failure of the job.
   absl::Status Advance();
-  void Dispatch();
-  int ReadyWorkers() const;
-  void End(const absl::Status& outcome);
+  absl::Status Start();
+  absl::Status WriteOrigin(Checkpoint source, const v1::Ready& first, int64_t incarnation);
+  absl::Status Resume(int64_t incarnation, bool fresh);
+  absl::Status Launch();
+  absl::Status Train();
+
+  void RollBack();
+  void Stop(const absl::Status& reason);
+  void End(absl::Status outcome);
+  std::string State() const;
+  void Describe(v1::JobStatus& status);
 
   const v1::Job& job_;
   const v1::Graph& graph_;
-  Floats initial_weights_;
-  const RunFolder& folder_;
-  const CoordinatorOptions options_;
-  Admission admission_;
-  std::map<const Link*, WorkerId> ids_;
-  std::map<WorkerId, Peer> peers_;
+  const Surroundings& surroundings_;
+  CoordinatorOptions options_;
+  const std::vector<v1::Shard> shards_;
+  const FloatPool staging_;
+  Keeper keeper_;
+  Roster roster_;
+  Followers followers_;
   WorkerId next_id_ = 0;
-  std::unique_ptr<Training> run_;
+
+  Phase phase_ = Phase::kWaiting;
+  // After a rollback it only serves for the status and the summary.
+  std::unique_ptr<Training> training_;
+  bool launched_ = false;  // Whether training_ has ever run.
   bool started_ = false;
-  std::optional<EpochEnd> epoch_end_;
-  RunFacts facts_;
+  double had_followers_at_;
+  double had_workers_at_;
+  std::optional<absl::Status> stop_;  // The outcome, once the training has halted.
   std::optional<absl::Status> outcome_;
+  absl::Status farewell_;  // What peers are told of the outcome.
 };
 
 }  // namespace accrual

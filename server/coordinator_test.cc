@@ -3,14 +3,19 @@
 #include <nlohmann/json.hpp>
 
 #include "common/job.h"
+#include "common/memory_disk.h"
 #include "common/testing.h"
+#include "server/origin.h"
+#include "server/run_folder.h"
 
 namespace accrual {
 namespace {
 
+using testing::ElementsAre;
 using testing::HasSubstr;
 
 struct FakeLink : Link {
+  void Accept(const FloatPool&, int) override {}
   void Send(v1::ServerMessage message, Floats weights) override {
     leases.insert(leases.end(), message.leases().begin(), message.leases().end());
     if (weights) weights_sent.push_back(*weights.data());
@@ -18,28 +23,56 @@ struct FakeLink : Link {
   void Close(const absl::Status& reason) override {
     if (!std::exchange(closed, true)) status = reason;
   }
+  int64_t received() const override { return frozen ? beats : ++beats; }
 
   std::deque<v1::Lease> leases;
   std::vector<float> weights_sent;
   bool closed = false;
   absl::Status status;
+  bool frozen = false;
+  mutable int64_t beats = 0;
 };
 
+// A model of one weight, and 128 rows: one round an epoch.
 class CoordinatorTest : public testing::Test {
  protected:
   using Worker = std::shared_ptr<FakeLink>;
 
-  void Start(const std::vector<std::string>& overrides, int min_workers = 1) {
-    job_ = ValueOf(ParseJob(kTestJob, "job", overrides)).job;
+  CoordinatorTest() {
     graph_.set_size(1);
     graph_.add_parameters()->add_shape(1);
-    coordinator_ =
-        std::make_unique<Coordinator>(job_, graph_, Floats::Filled(1, 1), folder_,
-                                      CoordinatorOptions{min_workers, [this] { return now_; }, {}});
   }
 
-  Worker Join(const std::function<void(v1::WorkerMessage&)>& change = [](auto&) {}) {
-    v1::WorkerMessage message;
+  void Start(const std::vector<std::string>& overrides, int min_workers = 1,
+             CoordinatorOptions options = {}) {
+    job_ = ValueOf(ParseJob(kTestJob, "job", overrides)).job;
+    options.min_workers = min_workers;
+    options.origin = FromWeights(Floats::Filled(1, 1));
+    coordinator_ = std::make_unique<Coordinator>(job_, graph_, surroundings_, std::move(options));
+  }
+
+  void Restart() {
+    coordinator_ = std::make_unique<Coordinator>(job_, graph_, surroundings_, CoordinatorOptions{});
+    Handle(event::Tick{});
+  }
+
+  // With all the background work that follows.
+  void Handle(Event event) {
+    coordinator_->Handle(std::move(event));
+    for (; !tasks_.empty(); tasks_.pop_front()) {
+      if (std::optional<Event> done = tasks_.front()()) coordinator_->Handle(*std::move(done));
+    }
+  }
+
+  void Pass(double seconds) {
+    for (const double end = now_ + seconds; now_ < end;) {
+      now_ += kTickSeconds;
+      Handle(event::Tick{});
+    }
+  }
+
+  Worker Join(const std::function<void(v1::ClientMessage&)>& change = [](auto&) {}) {
+    v1::ClientMessage message;
     message.mutable_hello()->set_protocol_version(v1::PROTOCOL_VERSION);
     message.mutable_ready()->set_lanes(1);
     message.mutable_ready()->add_platforms("usual");
@@ -47,31 +80,53 @@ class CoordinatorTest : public testing::Test {
     if (job_.data().has_validation()) message.mutable_ready()->mutable_validation()->set_rows(10);
     change(message);
     auto worker = std::make_shared<FakeLink>();
-    coordinator_->Handle({.link = worker, .message = message});
+    Handle(event::Received{worker, message});
     return worker;
   }
 
   // Answers the worker's oldest lease.
-  void Answer(const Worker& worker, double loss = 1, double correct = 0) {
+  void Answer(const Worker& worker, double loss = 1, double correct = 0, float gradient = 1) {
     ASSERT_FALSE(worker->leases.empty());
-    Event event{.link = worker};
-    event.message.mutable_trailer()->set_lease(worker->leases.front().id());
-    event.message.mutable_trailer()->set_loss(loss);
-    event.message.mutable_trailer()->set_correct(correct);
-    if (worker->leases.front().kind() == v1::Lease::TRAIN)
-      event.contribution = Floats::Filled(1, 1);
+    event::Received answer{worker, {}};
+    answer.message.mutable_trailer()->set_lease(worker->leases.front().id());
+    answer.message.mutable_trailer()->set_loss(loss);
+    answer.message.mutable_trailer()->set_correct(correct);
+    if (worker->leases.front().kind() == v1::Lease::TRAIN) {
+      answer.contribution = Floats::Filled(1, gradient);
+    }
     worker->leases.pop_front();
-    coordinator_->Handle(event);
+    Handle(answer);
+  }
+
+  v1::JobStatus Status() {
+    const auto status = std::make_shared<v1::JobStatus>();
+    Handle(event::Asked{status});
+    return *status;
+  }
+
+  absl::Status Outcome() const {
+    return coordinator_->outcome().value_or(absl::UnknownError("none"));
   }
 
   nlohmann::json Summary() const {
-    return nlohmann::json::parse(ValueOf(ReadFile(folder_.path() / kSummaryFile, 10000)));
+    return nlohmann::json::parse(ValueOf(disk_.Read(kSummaryFile)).view);
+  }
+
+  std::vector<int64_t> Checkpoints() const {
+    std::vector<int64_t> versions;
+    const CheckpointNames names = ValueOf(CheckpointStore(disk_).ListAll());
+    for (const CheckpointName& name : names) versions.push_back(name.id.version);
+    return versions;
   }
 
   v1::Job job_;
   v1::Graph graph_;
-  const RunFolder folder_ = ValueOf(RunFolder::Lock(TestFolder()));
+  MemoryDisk disk_;
   double now_ = 0;
+  std::deque<Surroundings::Task> tasks_;
+  const Surroundings surroundings_{
+      disk_, [this] { return now_; },
+      [this](Surroundings::Task task) { tasks_.push_back(std::move(task)); }};
   std::unique_ptr<Coordinator> coordinator_;
 };
 
@@ -101,7 +156,7 @@ TEST_F(CoordinatorTest, ALeaseMovesWhenItsWorkerLeaves) {
   const Worker stays = Join();
   EXPECT_TRUE(stays->leases.empty());
   const Worker goes = Join();
-  coordinator_->Handle({.kind = Event::Kind::kLeft, .link = goes});
+  Handle(event::Left{goes});
   Answer(stays);
   Answer(goes);
   EXPECT_FALSE(coordinator_->outcome());
@@ -155,7 +210,123 @@ TEST_F(CoordinatorTest, NanTwiceIsDivergence) {
   Answer(worker, NAN);
   EXPECT_THAT(worker->status.message(), HasSubstr("diverged in round 2 (epoch 2)"));
   EXPECT_EQ(Summary()["status"], "failed");
-  EXPECT_FALSE(std::filesystem::exists(folder_.path() / kModelFile));
+  EXPECT_FALSE(disk_.Has(kModelFile));
+}
+
+TEST_F(CoordinatorTest, HeartbeatsKeepALeaseAndSilenceEndsIt) {
+  Start({}, 2);
+  const Worker slow = Join();
+  const Worker frozen = Join();
+  Pass(100);
+  frozen->frozen = true;
+  Pass(9.5);
+  EXPECT_FALSE(frozen->closed);
+  EXPECT_NEAR(Status().workers(1).seconds_since_contact(), 9.5, 0.1);
+  Pass(1);
+  EXPECT_THAT(frozen->status.message(), HasSubstr("lease expired"));
+  Answer(slow);
+  Answer(slow);
+  EXPECT_OK(Outcome());
+}
+
+TEST_F(CoordinatorTest, TheServersOwnPauseExpiresNoLease) {
+  Start({});
+  const Worker worker = Join();
+  worker->frozen = true;
+  now_ += 1000;
+  Pass(1);
+  EXPECT_FALSE(worker->closed);
+}
+
+TEST_F(CoordinatorTest, AWorkerWhoseFailuresOthersDoNotRepeatIsDropped) {
+  Start({"training.epochs=4"}, 2);
+  const Worker bad = Join();
+  const Worker good = Join();
+  for (int round = 0; round < 3; ++round) {
+    EXPECT_FALSE(bad->closed);
+    Answer(bad, 1, 0, INFINITY);  // Its trailer admits nothing.
+    Answer(good);
+    Answer(good);
+  }
+  EXPECT_THAT(bad->status.message(), HasSubstr("keeps failing"));
+  EXPECT_NEAR(good->weights_sent.back(), 1 - 3 * 0.2, 1e-6);
+  while (!good->leases.empty()) Answer(good);
+  EXPECT_OK(Outcome());
+}
+
+TEST_F(CoordinatorTest, WorkThatFailsWhereverItRunsStopsTheJob) {
+  Start({});
+  v1::ClientMessage failure;
+  failure.set_failure("out of memory");
+  for (int i = 0; i < 3; ++i) {
+    EXPECT_FALSE(coordinator_->outcome());
+    Handle(event::Received{Join(), failure});
+  }
+  EXPECT_THAT(Outcome().message(), HasSubstr("round 1 (epoch 1) fails wherever it runs: out of"));
+}
+
+TEST_F(CoordinatorTest, AnAnswerFromBeforeARestartIsRejected) {
+  Start({});
+  const Worker before = Join();
+  Restart();
+  const Worker after = Join();
+  after->leases = before->leases;
+  Answer(after);
+  EXPECT_THAT(after->status.message(),
+              HasSubstr("from incarnation 1, and the job is in incarnation 2"));
+  EXPECT_EQ(Status().updates(), 0);
+}
+
+TEST_F(CoordinatorTest, ACheckpointInMidRoundLeavesThatRoundOut) {
+  Start({"training.epochs=2", "optimizer.momentum=0.5"}, 2);
+  const Worker first = Join();
+  const Worker second = Join();
+  Answer(first);
+  Answer(second);
+  Answer(first, 1000);
+  Handle(event::Interrupt{});
+  EXPECT_TRUE(absl::IsCancelled(Outcome()));
+  EXPECT_TRUE(IsLoss(first->status)) << "workers wait for the server to come back";
+  Restart();
+  const Worker third = Join();
+  Answer(third, 64);
+  EXPECT_THAT(third->weights_sent, ElementsAre(0.8F));
+  EXPECT_EQ(Summary()["train_loss"], 0.5);
+  EXPECT_EQ(Summary()["examples"], 256);
+  EXPECT_FLOAT_EQ(*ValueOf(CheckpointStore(disk_).LoadNewestWhole()).buffers[1].data(),
+                  0.5 * 2 + 1);
+}
+
+TEST_F(CoordinatorTest, AFullDiskIsReportedAndKeepsTheOlderCheckpoints) {
+  Start({"training.epochs=9", "checkpoint={every_rounds: 1, keep: 2}"});
+  const Worker worker = Join();
+  for (int i = 0; i < 3; ++i) Answer(worker);
+  EXPECT_THAT(Checkpoints(), ElementsAre(2, 3));
+  disk_.full = true;
+  for (int i = 0; i < 3; ++i) Answer(worker);
+  EXPECT_THAT(Checkpoints(), ElementsAre(2, 3));
+  EXPECT_THAT(Status().checkpoint_error(), HasSubstr("No space left"));
+  disk_.full = false;
+  Answer(worker);
+  EXPECT_THAT(Checkpoints(), ElementsAre(3, 7));
+  EXPECT_EQ(Status().checkpoint_error(), "");
+  EXPECT_THAT(disk_.files.at("metrics.jsonl"), HasSubstr(R"("epoch":5,)"));
+}
+
+TEST_F(CoordinatorTest, GivesUpWithoutWorkersOnlyIfToldTo) {
+  Start({"training.epochs=2"}, 1, {.worker_timeout = 5});
+  const Worker worker = Join();
+  Pass(6);
+  Answer(worker);
+  Handle(event::Left{worker});
+  Pass(4.5);
+  EXPECT_EQ(Status().state(), "waiting for workers");
+  Pass(1);
+  EXPECT_THAT(Outcome().message(), HasSubstr("no worker for 5s"));
+  EXPECT_THAT(Checkpoints(), ElementsAre(0, 1));
+  Restart();
+  Pass(1000);
+  EXPECT_FALSE(coordinator_->outcome());
 }
 
 }  // namespace

@@ -6,131 +6,27 @@
 #include <netdb.h>
 #include <sys/socket.h>
 
-#include <deque>
-#include <mutex>
-
-#include "common/chunks.h"
 #include "common/files.h"
 #include "common/status.h"
 #include "proto/service.grpc.pb.h"
+#include "server/stream.h"
 
 namespace accrual {
 namespace {
 
-// gRPC's rules for a reactor: one read and one write at a time, a message untouched until its
-// write is done, and exactly one Finish, with no operation started after it.
-class Stream : public grpc::ServerBidiReactor<v1::WorkerMessage, v1::ServerMessage>, public Link {
- public:
-  Stream(FloatPool& staging, Mailbox<Event>& events) : staging_(staging), events_(events) {}
-
-  void Open(std::shared_ptr<Stream> self) {
-    self_ = std::move(self);
-    StartRead(&incoming_);
-  }
-
-  void Send(v1::ServerMessage message, Floats weights) override {
-    const std::lock_guard lock(mutex_);
-    if (closing_) return;
-    outbox_.push_back({std::move(message), std::move(weights)});
-    PumpLocked();
-  }
-
-  void Close(const absl::Status& reason) override {
-    const std::lock_guard lock(mutex_);
-    if (closing_) return;
-    closing_.emplace(static_cast<grpc::StatusCode>(reason.code()), std::string(reason.message()));
-    PumpLocked();
-  }
-
- private:
-  struct Outgoing {
-    v1::ServerMessage message;
-    Floats weights;
-    size_t offset = 0;
-  };
-
-  void OnReadDone(bool ok) override {
-    const absl::Status status = ok ? Receive() : absl::CancelledError("the worker hung up");
-    if (!status.ok()) Close(status);
-    const std::lock_guard lock(mutex_);
-    if (!closing_) StartRead(&incoming_);
-  }
-
-  // Chunks are staged here, so the coordinator sees a contribution whole or not at all.
-  absl::Status Receive() {
-    Event event{.link = self_, .message = std::exchange(incoming_, {})};
-    if (event.message.has_contribution()) {
-      if (!assembler_.started()) assembler_ = ChunkAssembler(staging_.Acquire());
-      RETURN_IF_ERROR(assembler_.Add(event.message.contribution()));
-      event.message.clear_contribution();
-    }
-    if (event.message.has_trailer()) {
-      if (assembler_.started() && !assembler_.complete()) {
-        return absl::FailedPreconditionError("the trailer came before the last chunk");
-      }
-      event.contribution = std::exchange(assembler_, {}).buffer();
-    }
-    if (event.message.has_hello() || event.message.has_ready() || event.message.has_trailer()) {
-      events_.Push(std::move(event));
-    }
-    return absl::OkStatus();
-  }
-
-  void OnWriteDone(bool ok) override {
-    const std::lock_guard lock(mutex_);
-    writing_.reset();
-    if (!ok && !closing_) closing_ = grpc::Status::CANCELLED;
-    PumpLocked();
-  }
-
-  void OnDone() override {
-    assembler_ = {};
-    // The event may hold the last reference, so nothing may follow.
-    Mailbox<Event>& events = events_;
-    events.Push({.kind = Event::Kind::kLeft, .link = std::move(self_)});
-  }
-
-  void PumpLocked() {
-    if (writing_ || finished_) return;
-    if (closing_) {
-      finished_ = true;
-      outbox_.clear();
-      Finish(*closing_);
-    } else if (!outbox_.empty()) {
-      Outgoing& next = outbox_.front();
-      writing_ = std::exchange(next.message, {});
-      if (next.weights)
-        next.offset = CutChunk(next.weights, next.offset, *writing_->mutable_weights());
-      if (next.offset == next.weights.size()) outbox_.pop_front();
-      StartWrite(&*writing_);
-    }
-  }
-
-  FloatPool& staging_;
-  Mailbox<Event>& events_;
-  std::shared_ptr<Stream> self_;  // Until gRPC is done.
-  // Only the read in progress touches these two.
-  v1::WorkerMessage incoming_;
-  ChunkAssembler assembler_;
-
-  std::mutex mutex_;  // Guards the rest.
-  std::deque<Outgoing> outbox_;
-  std::optional<v1::ServerMessage> writing_;
-  std::optional<grpc::Status> closing_;
-  bool finished_ = false;
-};
-
 class GrpcListener : public Listener, public v1::ParameterServer::CallbackService {
  public:
-  GrpcListener(size_t size, Mailbox<Event>& events) : staging_(size), events_(events) {}
+  explicit GrpcListener(Mailbox<Event>& events) : events_(events) {}
 
   ~GrpcListener() override {
     if (server_) server_->Shutdown(std::chrono::system_clock::now() + std::chrono::seconds(5));
   }
 
-  bool Start(const Address& address) {
+  bool Start(const Address& address, double lease_seconds) {
     grpc::ServerBuilder builder;
-    for (const auto& [name, value] : ServerSettings()) builder.AddChannelArgument(name, value);
+    for (const auto& [name, value] : ServerSettings(lease_seconds)) {
+      builder.AddChannelArgument(name, value);
+    }
     builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &port_);
     builder.RegisterService(this);
     server_ = builder.BuildAndStart();
@@ -139,15 +35,23 @@ class GrpcListener : public Listener, public v1::ParameterServer::CallbackServic
 
   int port() const override { return port_; }
 
-  grpc::ServerBidiReactor<v1::WorkerMessage, v1::ServerMessage>* Work(
-      grpc::CallbackServerContext*) override {
-    const auto stream = std::make_shared<Stream>(staging_, events_);
-    stream->Open(stream);
-    return stream.get();
+  StreamReactor* Work(grpc::CallbackServerContext* context) override {
+    return OpenStream(*context, events_);
+  }
+
+  grpc::ServerUnaryReactor* GetStatus(grpc::CallbackServerContext* context,
+                                      const v1::StatusRequest*, v1::JobStatus* status) override {
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    const auto finish = [reactor](const v1::JobStatus* answer) {
+      reactor->Finish(answer->state().empty()
+                          ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "it is shutting down")
+                          : grpc::Status::OK);
+    };
+    events_.Push(event::Asked{{status, finish}});
+    return reactor;
   }
 
  private:
-  FloatPool staging_;
   Mailbox<Event>& events_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
@@ -182,11 +86,11 @@ absl::Status CheckCanBind(const Address& address) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Listener>> Listen(const Address& address, size_t size,
+absl::StatusOr<std::unique_ptr<Listener>> Listen(const Address& address, double lease_seconds,
                                                  Mailbox<Event>& events) {
-  auto listener = std::make_unique<GrpcListener>(size, events);
+  auto listener = std::make_unique<GrpcListener>(events);
   const absl::Status status = CheckCanBind(address);
-  if (status.ok() && listener->Start(address)) return listener;
+  if (status.ok() && listener->Start(address, lease_seconds)) return listener;
   return BadInput("cannot listen on ", address.ToString(), ": ",
                   status.ok() ? "gRPC refused it" : status.message(),
                   "; choose another address with --listen, where port 0 picks a free one");

@@ -6,11 +6,11 @@
 
 #include "common/channel.h"
 #include "common/mailbox.h"
-#include "server/link.h"
+#include "server/event.h"
 
 namespace accrual {
 
-// The gRPC side of the server: turns workers' streams into events.
+// The gRPC side of the server: turns streams and questions into events.
 class Listener {
  public:
   // Gives the streams a moment to end, and then cuts them.
@@ -19,8 +19,8 @@ class Listener {
   virtual int port() const = 0;
 };
 
-// Contributions have `size` elements. `events` must outlive the listener.
-absl::StatusOr<std::unique_ptr<Listener>> Listen(const Address& address, size_t size,
+// `events` must outlive the listener, and be closed before it goes.
+absl::StatusOr<std::unique_ptr<Listener>> Listen(const Address& address, double lease_seconds,
                                                  Mailbox<Event>& events);
 
 }  // namespace accrual

@@ -34,6 +34,12 @@ int64_t Plan::ExamplesOf(int64_t round, int slot) const {
   return std::clamp<int64_t>(partition_.SizeOf(slot) - RowsBefore(round), 0, pass_rows_);
 }
 
+int64_t Plan::ExamplesOf(int64_t round, int first, int count) const {
+  int64_t examples = 0;
+  for (int slot = first; slot < first + count; ++slot) examples += ExamplesOf(round, slot);
+  return examples;
+}
+
 int64_t Plan::NextRound(int64_t round, int slot) const {
   if (partition_.SizeOf(slot) == 0) return rounds();
   return ExamplesOf(round, slot) > 0 ? round : (EpochOf(round) + 1) * rounds_per_epoch_;

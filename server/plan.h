@@ -26,6 +26,7 @@ class Plan {
   int SlotsIn(int64_t round) const;
   int64_t ExamplesIn(int64_t round) const;
   int64_t ExamplesOf(int64_t round, int slot) const;
+  int64_t ExamplesOf(int64_t round, int first, int count) const;
   // The slot's first round from `round` on, or rounds() if it has none.
   int64_t NextRound(int64_t round, int slot) const;
 

@@ -1,7 +1,6 @@
 #include "server/recorder.h"
 
 #include <absl/strings/str_format.h>
-#include <fcntl.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -9,23 +8,28 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "common/random.h"
 #include "common/safetensors.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/version.h"
+#include "server/admission.h"
+#include "server/checkpoint_file.h"
+#include "server/run_folder.h"
 
 namespace accrual {
 namespace {
 
 constexpr double kSecondsBetweenLines = 1;
 
-std::string Dump(const nlohmann::ordered_json& json, int indent) {
-  // A path in an error need not be UTF-8.
-  return json.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
-}
-
 double Ratio(int64_t count, double total) {
   return total > 0 ? static_cast<double>(count) / total : 0;
+}
+
+double Loss(const v1::Score& score) { return score.loss() / static_cast<double>(score.examples()); }
+
+double Accuracy(const v1::Score& score) {
+  return score.correct() / static_cast<double>(score.examples());
 }
 
 std::string_view StatusName(const absl::Status& outcome) {
@@ -33,154 +37,226 @@ std::string_view StatusName(const absl::Status& outcome) {
   return absl::IsCancelled(outcome) ? "interrupted" : "failed";
 }
 
-}  // namespace
-
-void Score::Add(const Score& other) {
-  totals = {totals.loss + other.totals.loss, totals.correct + other.totals.correct};
-  examples += other.examples;
+uint64_t BestChecksum(const Disk& disk) {
+  const absl::StatusOr<Bytes> file = disk.Read(kBestModelFile);
+  return file.ok() ? Checksum(file->view) : 0;
 }
 
-Recorder::Recorder(const RunFolder& folder, const v1::Graph& graph, const Plan& plan,
-                   const Accrual& accrual, Clock clock, ProgressCallback on_progress)
-    : folder_(folder),
+}  // namespace
+
+void AddScore(const v1::Score& part, v1::Score& total) {
+  total.set_loss(total.loss() + part.loss());
+  total.set_correct(total.correct() + part.correct());
+  total.set_examples(total.examples() + part.examples());
+}
+
+Recorder::Recorder(const Surroundings& surroundings, const v1::Graph& graph, const Plan& plan,
+                   const v1::Position& position, v1::Record record, ProgressCallback on_progress)
+    : disk_(surroundings.disk),
+      clock_(surroundings.clock),
       graph_(graph),
       plan_(plan),
-      accrual_(accrual),
-      clock_(std::move(clock)),
-      on_progress_(std::move(on_progress)) {}
+      position_(position),
+      record_(std::move(record)),
+      on_progress_(std::move(on_progress)),
+      journal_(disk_, position.version(), record_.epochs_ended()),
+      created_at_(clock_()),
+      examples_before_(position.examples()) {
+  // A lost epoch has replaced the file. When the job is exact, that epoch will win again.
+  if (record_.has_best() &&
+      (record_.best_checksum() == 0 || record_.best_checksum() != BestChecksum(disk_))) {
+    record_.clear_best();
+  }
+}
 
-absl::Status Recorder::Begin() {
-  began_at_ = clock_();
-  RETURN_IF_ERROR(folder_.Begin(plan_.job()));
-  const std::filesystem::path path = folder_.path() / kMetricsFile;
-  metrics_ = FileDescriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-  if (!metrics_.valid()) return FileError(path, "create it");
-  return Append("start", {{"release", kRelease},
-                          {"examples_per_epoch", plan_.examples_per_epoch()},
-                          {"rounds_per_epoch", plan_.rounds_per_epoch()}});
+v1::Record Recorder::CopyRecord() const {
+  v1::Record copy = record_;
+  copy.set_training_seconds(TrainingSeconds());
+  copy.set_seconds(record_.seconds() + clock_() - created_at_);
+  return copy;
+}
+
+double Recorder::ExamplesPerSecond() const {
+  return Ratio(position_.examples(), TrainingSeconds());
+}
+
+void Recorder::Begin(int64_t incarnation) {
+  spdlog::info("training on {} examples an epoch, in {} round(s)",
+               FormatCount(plan_.examples_per_epoch()), FormatCount(plan_.rounds_per_epoch()));
+  Append(journal_.empty() ? "start" : "resume", {{"release", kRelease},
+                                                 {"incarnation", incarnation},
+                                                 {"examples_per_epoch", plan_.examples_per_epoch()},
+                                                 {"rounds_per_epoch", plan_.rounds_per_epoch()}});
 }
 
 void Recorder::ResumeTraining() {
   if (!resumed_at_) resumed_at_ = clock_();
+  if (!began_at_) began_at_ = resumed_at_;
 }
 
 void Recorder::PauseTraining() {
-  training_seconds_ = TrainingSeconds();
+  record_.set_training_seconds(TrainingSeconds());
   resumed_at_.reset();
 }
 
-absl::Status Recorder::Trained(int64_t round, const Score& score) {
-  open_epochs_[plan_.EpochOf(round)].Add(score);
-  since_last_line_.Add(score);
+void Recorder::WorkerJoined(const std::string& name, int workers) {
+  record_.set_workers(std::max(record_.workers(), workers));
+  Append("joined", {{"worker", name}});
+}
+
+void Recorder::WorkerLeft(const std::string& name, const absl::Status& reason) {
+  Append("left", {{"worker", name}, {"error", reason.ok() ? Json() : Json(reason.message())}});
+  last_line_at_.reset();  // The next line shows when training went on.
+}
+
+void Recorder::Checkpointed(int64_t version) {
+  Append("checkpoint", {{"version", version}});
+  SaveBest().IgnoreError();  // There may be space again. End reports it if not.
+}
+
+void Recorder::Trained(int64_t round, const v1::Score& score) {
+  AddScore(score, (*record_.mutable_open_epochs())[plan_.EpochOf(round)]);
+  AddScore(score, since_last_line_);
   // A running mean over about a twentieth of an epoch.
-  const double weight = 20 * Ratio(score.examples, static_cast<double>(plan_.examples_per_epoch()));
-  recent_loss_ =
-      std::lerp(recent_loss_.value_or(score.loss()), score.loss(), std::min(weight, 1.0));
-  if (accrual_.examples() == 0) return absl::OkStatus();
+  const double weight =
+      20 * Ratio(score.examples(), static_cast<double>(plan_.examples_per_epoch()));
+  recent_loss_ = std::lerp(recent_loss_.value_or(Loss(score)), Loss(score), std::min(weight, 1.0));
   ReportProgress();
-  if (last_line_at_ && clock_() < *last_line_at_ + kSecondsBetweenLines) return absl::OkStatus();
+  if (last_line_at_ && clock_() < *last_line_at_ + kSecondsBetweenLines) return;
   last_line_at_ = clock_();
-  return Append("progress", {{"train_loss", std::exchange(since_last_line_, {}).loss()},
-                             {"lr", accrual_.lr()}});
+  Append("progress",
+         {{"train_loss", Loss(std::exchange(since_last_line_, {}))}, {"lr", position_.lr()}});
 }
 
 void Recorder::ReportProgress() {
   if (!on_progress_) return;
   const int epochs = plan_.job().training().epochs();
-  const double fraction =
-      Ratio(accrual_.examples(), static_cast<double>(plan_.examples_per_epoch()) * epochs);
-  on_progress_({.epoch = static_cast<int>(epochs_ended_) + 1,
+  const int64_t total = plan_.examples_per_epoch() * epochs;
+  const int64_t done = position_.examples();
+  on_progress_({.epoch = static_cast<int>(record_.epochs_ended()) + 1,
                 .epochs = epochs,
-                .fraction = fraction,
+                .fraction = Ratio(done, static_cast<double>(total)),
                 .loss = recent_loss_.value_or(0),
-                .examples_per_second = Ratio(accrual_.examples(), TrainingSeconds()),
-                .seconds_left = (clock_() - began_at_) * (1 - fraction) / fraction});
+                .examples_per_second = ExamplesPerSecond(),
+                .seconds_left = (clock_() - began_at_.value_or(0)) *
+                                Ratio(total - done, static_cast<double>(done - examples_before_))});
 }
 
-absl::Status Recorder::EndEpoch(int64_t epoch, const Snapshot& snapshot,
-                                const std::optional<Score>& validation) {
-  epochs_ended_ = epoch + 1;
-  const Score train = open_epochs_.extract(epoch).mapped();
-  train_ = train;
-  validation_ = validation;
-  std::string line = absl::StrFormat("epoch %d/%d  train loss %.4g", epochs_ended_,
-                                     plan_.job().training().epochs(), train.loss());
+bool Recorder::IsBest(const v1::Score& validation) const {
+  // Without an accuracy, `correct` is 0 throughout, and the loss decides.
+  const auto merit = [](const v1::Score& s) { return std::pair(Accuracy(s), -Loss(s)); };
+  return !record_.has_best() || merit(validation) > merit(record_.best());
+}
+
+void Recorder::EndEpoch(int64_t version, const std::optional<v1::Score>& validation, Floats best) {
+  const int64_t epoch = record_.epochs_ended();
+  *record_.mutable_train() = (*record_.mutable_open_epochs())[epoch];
+  record_.mutable_open_epochs()->erase(epoch);
+  record_.set_epochs_ended(epoch + 1);
+  std::string line = absl::StrFormat("epoch %d/%d  train loss %.4g", epoch + 1,
+                                     plan_.job().training().epochs(), Loss(record_.train()));
   if (validation) {
-    absl::StrAppendFormat(&line, "  validation loss %.4g", validation->loss());
+    *record_.mutable_validation() = *validation;
+    absl::StrAppendFormat(&line, "  validation loss %.4g", Loss(*validation));
     if (has_accuracy()) {
-      absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * validation->accuracy());
+      absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * Accuracy(*validation));
     }
-    // Without an accuracy, `correct` is 0 throughout, and the loss decides.
-    const auto merit = [](const Score& s) { return std::pair(s.accuracy(), -s.loss()); };
-    if (!best_ || merit(*validation) > merit(*best_)) {
-      RETURN_IF_ERROR(SaveWeights(folder_.path() / kBestModelFile, graph_, snapshot.weights));
-      best_ = validation;
-      best_epoch_ = epochs_ended_;
+  }
+  if (best) {
+    *record_.mutable_best() = record_.validation();
+    record_.set_best_epoch(epoch + 1);
+    record_.clear_best_checksum();
+    unsaved_best_ = std::move(best);
+    if (const absl::Status status = SaveBest(); !status.ok()) {
+      spdlog::warn("{}; it waits in memory", Printable(status.message()));
     }
   }
   spdlog::info("{}", line);
-  Json fields = {{"epoch", epochs_ended_}, {"version", snapshot.version}};
-  AddScore("train", train_, fields);
-  AddScore("validation", validation_, fields);
-  return Append("epoch", fields);
+  Json fields = {{"epoch", epoch + 1}, {"version", version}};
+  Put("train", record_.train(), fields);
+  Put("validation", record_.validation(), fields);
+  Append("epoch", fields);
 }
 
-absl::Status Recorder::End(absl::Status outcome, const RunFacts& facts) {
-  PauseTraining();
-  const Snapshot& current = accrual_.current();
-  if (outcome.ok()) outcome = SaveWeights(folder_.path() / kModelFile, graph_, current.weights);
+absl::Status Recorder::SaveBest() {
+  if (!unsaved_best_) return absl::OkStatus();
+  RETURN_IF_ERROR(SaveWeights(disk_, kBestModelFile, graph_, unsaved_best_));
+  unsaved_best_ = {};
+  record_.set_best_checksum(BestChecksum(disk_));
+  return absl::OkStatus();
+}
 
-  Json summary = {
-      {"schema", kReportSchema},       {"name", plan_.job().name()},
-      {"status", StatusName(outcome)}, {"error", outcome.ok() ? Json() : Json(outcome.message())},
-      {"epochs", epochs_ended_},       {"examples", accrual_.examples()},
-      {"updates", current.version}};
-  AddScore("train", train_, summary);
-  AddScore("validation", validation_, summary);
-  AddScore("best_validation", best_, summary);
-  summary.update(Json{
-      {"best_epoch", best_ ? Json(best_epoch_) : Json()},
-      {"examples_per_second", Ratio(accrual_.examples(), training_seconds_)},
-      {"training_seconds", training_seconds_},
-      {"seconds", clock_()},
-      {"staleness_mean", Ratio(accrual_.staleness().sum, static_cast<double>(current.version))},
-      {"staleness_max", accrual_.staleness().max},
-      {"data_fingerprint", absl::StrFormat("%016x", facts.data_fingerprint)},
-      {"workers", facts.workers},
-      {"bytes_pushed", facts.bytes_pushed},
-      {"bytes_pulled", facts.bytes_pulled},
-      {"device_peak_bytes", facts.device_memory.peak_bytes()},
-      {"device_evictions", facts.device_memory.evictions()},
-      {"device_bytes_uploaded", facts.device_memory.bytes_uploaded()},
-      {"device_bytes_downloaded", facts.device_memory.bytes_downloaded()},
-      {"exact", facts.inexact_reasons.empty()},
-      {"inexact_reasons", facts.inexact_reasons}});
-  const std::string_view name = StatusName(outcome);
-  outcome.Update(WriteFile(folder_.path() / kSummaryFile, {Dump(summary, 2)}));
-  outcome.Update(Append("end", {{"status", name}}));
-  return outcome;
+// The summary comes last: it is what marks the run as finished.
+absl::Status Recorder::End(absl::Status outcome, const Floats& model) {
+  PauseTraining();
+  absl::Status written = SaveBest();
+  if (outcome.ok()) written.Update(SaveWeights(disk_, kModelFile, graph_, model));
+  const auto with_remedy = [&] {
+    if (!outcome.ok() || written.ok()) return outcome;
+    return absl::UnavailableError(absl::StrCat(
+        written.message(), "; mend that, and the same command resumes from the last checkpoint"));
+  };
+  Append("end", {{"status", StatusName(with_remedy())}});
+  written.Update(disk_.Write(kSummaryFile, {DumpJson(Summary(with_remedy()), 2)}));
+  if (!outcome.ok() && !written.ok()) spdlog::warn("{}", Printable(written.message()));
+  return with_remedy();
+}
+
+Recorder::Json Recorder::Summary(const absl::Status& outcome) const {
+  Json summary = {{"schema", kReportSchema},
+                  {"name", plan_.job().name()},
+                  {"status", StatusName(outcome)},
+                  {"error", outcome.ok() ? Json() : Json(outcome.message())},
+                  {"epochs", record_.epochs_ended()},
+                  {"examples", position_.examples()},
+                  {"updates", position_.version()}};
+  Put("train", record_.train(), summary);
+  Put("validation", record_.validation(), summary);
+  Put("best_validation", record_.best(), summary);
+  const uint64_t fingerprint =
+      RandomBits(record_.train_data().fingerprint(), record_.validation_data().fingerprint());
+  const v1::DeviceMemory& memory = record_.device_memory();
+  const std::vector<std::string> reasons = InexactReasons(plan_.job(), record_);
+  summary.update(Json{{"best_epoch", record_.has_best() ? Json(record_.best_epoch()) : Json()},
+                      {"examples_per_second", ExamplesPerSecond()},
+                      {"training_seconds", TrainingSeconds()},
+                      {"seconds", CopyRecord().seconds()},
+                      {"staleness_mean",
+                       Ratio(position_.staleness_sum(), static_cast<double>(position_.version()))},
+                      {"staleness_max", position_.staleness_max()},
+                      {"data_fingerprint", absl::StrFormat("%016x", fingerprint)},
+                      {"workers", record_.workers()},
+                      {"bytes_pushed", record_.bytes_pushed()},
+                      {"bytes_pulled", record_.bytes_pulled()},
+                      {"device_peak_bytes", memory.peak_bytes()},
+                      {"device_evictions", memory.evictions()},
+                      {"device_bytes_uploaded", memory.bytes_uploaded()},
+                      {"device_bytes_downloaded", memory.bytes_downloaded()},
+                      {"exact", reasons.empty()},
+                      {"inexact_reasons", reasons}});
+  return summary;
 }
 
 double Recorder::TrainingSeconds() const {
-  return training_seconds_ + (resumed_at_ ? clock_() - *resumed_at_ : 0);
+  return record_.training_seconds() + (resumed_at_ ? clock_() - *resumed_at_ : 0);
 }
 
-void Recorder::AddScore(const std::string& prefix, const std::optional<Score>& score,
-                        Json& json) const {
-  json[prefix + "_loss"] = score ? Json(score->loss()) : Json();
-  json[prefix + "_accuracy"] = score && has_accuracy() ? Json(score->accuracy()) : Json();
+void Recorder::Put(const std::string& prefix, const v1::Score& score, Json& json) const {
+  const bool exists = score.examples() > 0;
+  json[prefix + "_loss"] = exists ? Json(Loss(score)) : Json();
+  json[prefix + "_accuracy"] = exists && has_accuracy() ? Json(Accuracy(score)) : Json();
 }
 
-absl::Status Recorder::Append(std::string_view event, const Json& fields) {
+void Recorder::Append(std::string_view event, const Json& fields) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   Json line = {{"schema", kReportSchema},
                {"event", event},
                {"time", now.count()},
                {"training_seconds", TrainingSeconds()},
-               {"examples", accrual_.examples()},
-               {"updates", accrual_.current().version}};
+               {"examples", position_.examples()},
+               {"updates", position_.version()}};
   line.update(fields);
-  return WriteAll(metrics_, Dump(line, -1), folder_.path() / kMetricsFile);
+  journal_.Append(line);
 }
 
 }  // namespace accrual

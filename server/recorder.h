@@ -3,94 +3,81 @@
 #include <absl/status/statusor.h>
 
 #include <functional>
-#include <map>
-#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
-#include <vector>
 
-#include "kernels/loss.h"
-#include "server/accrual.h"
+#include "proto/checkpoint.pb.h"
+#include "server/event.h"
+#include "server/journal.h"
 #include "server/plan.h"
 #include "server/progress.h"
-#include "server/run_folder.h"
 
 namespace accrual {
 
-// Seconds on a steady clock, since the server started.
-using Clock = std::function<double()>;
+void AddScore(const v1::Score& part, v1::Score& total);
 
-struct Score {
-  LossTotals totals;
-  int64_t examples = 0;
-
-  void Add(const Score& other);
-  double loss() const { return totals.loss / static_cast<double>(examples); }
-  double accuracy() const { return totals.correct / static_cast<double>(examples); }
-};
-
-// What only the coordinator knows about a run.
-struct RunFacts {
-  int64_t bytes_pushed = 0;
-  int64_t bytes_pulled = 0;
-  uint64_t data_fingerprint = 0;
-  v1::DeviceMemory device_memory;
-  int workers = 0;  // The most at one time.
-  std::vector<std::string> inexact_reasons;
-};
-
-// Writes down what happens: the log, metrics.jsonl, the models and summary.json.
+// Writes down what happens: the log, metrics.jsonl, the models and summary.json. Its counts are
+// those of a checkpoint's record, and so roll back with the model.
 class Recorder {
  public:
   using ProgressCallback = std::function<void(const Progress&)>;
 
-  // The references must outlive the recorder.
-  Recorder(const RunFolder& folder, const v1::Graph& graph, const Plan& plan,
-           const Accrual& accrual, Clock clock, ProgressCallback on_progress);
+  // The references must outlive the recorder, which sees `position` change.
+  Recorder(const Surroundings& surroundings, const v1::Graph& graph, const Plan& plan,
+           const v1::Position& position, v1::Record record, ProgressCallback on_progress);
 
-  absl::Status Begin();
+  v1::Record& record() { return record_; }
+  const v1::Record& record() const { return record_; }
+  // With its times brought up to now.
+  v1::Record CopyRecord() const;
+  double ExamplesPerSecond() const;
+
+  void Begin(int64_t incarnation);
   // The training time runs from any assignment to the update after which none is out.
   void ResumeTraining();
   void PauseTraining();
 
-  // After the contribution has been added to the accrual.
-  absl::Status Trained(int64_t round, const Score& score);
-  // `epoch` counts from 0, and `snapshot` holds the weights at its end.
-  absl::Status EndEpoch(int64_t epoch, const Snapshot& snapshot,
-                        const std::optional<Score>& validation);
-  // Writes the model only if `outcome` is OK. Returns `outcome`, or else its own failure.
-  absl::Status End(absl::Status outcome, const RunFacts& facts);
+  void WorkerJoined(const std::string& name, int workers);
+  void WorkerLeft(const std::string& name, const absl::Status& reason);
+  void Checkpointed(int64_t version);
+
+  // Once the weights include these examples.
+  void Trained(int64_t round, const v1::Score& score);
+  bool IsBest(const v1::Score& validation) const;
+  // `version` was validated, and `best` holds its whole weights if IsBest.
+  void EndEpoch(int64_t version, const std::optional<v1::Score>& validation, Floats best);
+  // `model` is needed only if `outcome` is OK. Returns `outcome`, or else its own failure.
+  absl::Status End(absl::Status outcome, const Floats& model);
 
  private:
   using Json = nlohmann::ordered_json;
 
   double TrainingSeconds() const;
   bool has_accuracy() const { return plan_.job().loss() != v1::Job::MSE; }
-  void AddScore(const std::string& prefix, const std::optional<Score>& score, Json& json) const;
-  absl::Status Append(std::string_view event, const Json& fields);
+  void Put(const std::string& prefix, const v1::Score& score, Json& json) const;
+  void Append(std::string_view event, const Json& fields);
   void ReportProgress();
+  absl::Status SaveBest();
+  Json Summary(const absl::Status& outcome) const;
 
-  const RunFolder& folder_;
+  Disk& disk_;
+  const Clock& clock_;
   const v1::Graph& graph_;
   const Plan& plan_;
-  const Accrual& accrual_;
-  const Clock clock_;
+  const v1::Position& position_;
+  v1::Record record_;
   const ProgressCallback on_progress_;
-  FileDescriptor metrics_;
+  Journal journal_;
 
-  double began_at_ = 0;
-  double training_seconds_ = 0;  // Before `resumed_at_`.
-  std::optional<double> resumed_at_;
+  const double created_at_;
+  const int64_t examples_before_;
+  std::optional<double> began_at_;
+  std::optional<double> resumed_at_;  // The record's training time runs up to this.
   std::optional<double> last_line_at_;
-  Score since_last_line_;
+  v1::Score since_last_line_;
   std::optional<double> recent_loss_;
-  std::map<int64_t, Score> open_epochs_;
-  int64_t epochs_ended_ = 0;
-  std::optional<Score> train_;
-  std::optional<Score> validation_;
-  std::optional<Score> best_;
-  int64_t best_epoch_ = 0;
+  Floats unsaved_best_;  // While the disk is full.
 };
 
 }  // namespace accrual

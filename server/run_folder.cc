@@ -1,28 +1,47 @@
 #include "server/run_folder.h"
 
 #include <absl/strings/str_join.h>
+#include <absl/strings/strip.h>
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <sys/file.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <nlohmann/json.hpp>
 
 #include "common/status.h"
-#include "common/text.h"
 #include "common/yaml_writer.h"
+#include "server/checkpoint_store.h"
 
 namespace accrual {
 namespace {
 
-constexpr std::string_view kWaysOn =
-    "choose another folder with --out, or replace it with --overwrite";
 constexpr std::string_view kJobHeader =
     "# Written by accrual: the job as it ran, with every default.\n";
 
-absl::Status OwnFile(const std::filesystem::path& path) {
-  return BadInput(path.string(), " is your own file, and the run would replace it; choose another ",
+absl::Status OwnFile(const std::string& path) {
+  return BadInput(path, " is your own file, and the run would replace it; choose another ",
                   "folder with --out");
+}
+
+// An empty object if there is none, or it is damaged.
+nlohmann::json ReadSummary(const Disk& disk) {
+  const absl::StatusOr<Bytes> file = disk.Read(kSummaryFile);
+  nlohmann::json summary = nlohmann::json::parse(file.ok() ? file->view : "", nullptr, false);
+  return summary.is_object() ? summary : nlohmann::json::object();
+}
+
+// From job.yaml, or from the checkpoints if only they were copied.
+absl::StatusOr<v1::Job> ReadStoredJob(const Disk& disk) {
+  if (disk.Has(kJobFile)) {
+    ASSIGN_OR_RETURN(const Bytes text, disk.Read(kJobFile));
+    ASSIGN_OR_RETURN(const JobFile file, ParseJob(std::string(text.view), disk.PathOf(kJobFile)));
+    return file.job;
+  }
+  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
+                   CheckpointStore(disk).NewestManifest());
+  if (!manifest) return BadInput("it has no ", kJobFile, ", and no good checkpoint of shard 0");
+  return manifest->job();
 }
 
 }  // namespace
@@ -35,73 +54,106 @@ absl::StatusOr<JobFile> LoadStoredJob(const std::filesystem::path& folder) {
   return LoadJob(folder / kJobFile);
 }
 
-absl::StatusOr<RunFolder> RunFolder::Lock(const std::filesystem::path& path) {
+absl::StatusOr<FileDescriptor> LockShard(const std::filesystem::path& folder, int shard) {
   std::error_code error;
-  std::filesystem::create_directories(path, error);
+  std::filesystem::create_directories(folder, error);
   if (error) {
-    return BadInput(path.string(), ": cannot create the output folder: ", error.message(),
+    return BadInput(folder.string(), ": cannot create the output folder: ", error.message(),
                     "; choose another with --out");
   }
-  FileDescriptor lock(open((path / ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  const std::filesystem::path path = folder / absl::StrCat(".lock.", shard);
+  FileDescriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock.valid()) {
-    return BadInput(FileError(path, "write there").message(), "; choose another folder with --out");
+    return BadInput(FileError(folder, "write there").message(),
+                    "; choose another folder with --out");
   }
   // Any other error is a file system without locks, where the job must still run.
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    return BadInput(path.string(), ": another server is using this folder; stop it, or choose ",
-                    "another with --out");
+    return BadInput(folder.string(), ": another server is using this folder for shard ", shard,
+                    "; stop it, or choose another with --out");
   }
-  RunFolder folder(path, std::move(lock));
-  if (folder.Has(kJobFile)) {
-    ASSIGN_OR_RETURN(const Bytes job, MapFile(path / kJobFile));
-    if (!job.view.starts_with(kJobHeader)) return OwnFile(path / kJobFile);
+  return lock;
+}
+
+absl::Status CheckNoOwnFiles(const Disk& disk) {
+  if (disk.Has(kJobFile)) {
+    ASSIGN_OR_RETURN(const Bytes job, disk.Read(kJobFile));
+    return job.view.starts_with(kJobHeader) ? absl::OkStatus() : OwnFile(disk.PathOf(kJobFile));
   }
   for (const std::string_view file : {kSummaryFile, kMetricsFile}) {
-    if (folder.Has(file) && !folder.Has(kJobFile)) return OwnFile(path / file);
+    if (disk.Has(file)) return OwnFile(disk.PathOf(file));
   }
-  return folder;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<v1::Job>> RunFolder::StoredJob() const {
-  if (!Has(kModelFile) && !Has(kBestModelFile)) return std::nullopt;
-  const absl::StatusOr<JobFile> stored = LoadJob(path_ / kJobFile);
-  if (stored.ok()) return stored->job;
-  return BadInput(path_.string(), " holds a model of an unknown job (", stored.status().message(),
-                  "); ", kWaysOn);
+absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
+  ASSIGN_OR_RETURN(const CheckpointNames names, CheckpointStore(disk).ListAll());
+  nlohmann::json summary = ReadSummary(disk);
+  const bool has_weights =
+      disk.Has(kModelFile) || disk.Has(kBestModelFile) ||
+      std::ranges::any_of(names, [](const CheckpointName& name) { return name.id.version > 0; });
+  const bool false_start =
+      !has_weights && (summary["status"] == "failed" || summary["updates"] == 0);
+  if (!has_weights && names.empty() && (false_start || !disk.Has(kMetricsFile)))
+    return std::nullopt;
+  absl::StatusOr<v1::Job> job = ReadStoredJob(disk);
+  if (!job.ok()) {
+    return BadInput(disk.PathOf(""), " holds a model of an unknown job (", job.status().message(),
+                    "); choose another folder with --out, or replace it with --overwrite");
+  }
+  return StoredRun{*std::move(job), disk.Has(kModelFile) && summary["status"] == "finished",
+                   false_start};
 }
 
-absl::StatusOr<bool> RunFolder::CheckSameJob(const v1::Job& job) const {
-  ASSIGN_OR_RETURN(const std::optional<v1::Job> stored, StoredJob());
-  if (!stored) return false;
-  if (const auto differences = JobDifferences(*stored, job); !differences.empty()) {
-    return BadInput(path_.string(), " holds the model of a different job (",
-                    absl::StrJoin(differences, "; "), "); ", kWaysOn);
+std::vector<std::string> ResumeDifferences(const v1::Job& stored, v1::Job job) {
+  // The content of these files is checked instead.
+  *job.mutable_data()->mutable_train() = stored.data().train();
+  if (job.data().has_validation() && stored.data().has_validation()) {
+    *job.mutable_data()->mutable_validation() = stored.data().validation();
   }
-  const auto root = [](const v1::Job& of) {
-    return (std::filesystem::path(of.folder()) / of.data().root()).string();
-  };
-  if (Has(kModelFile) && root(*stored) != root(job)) {
-    spdlog::warn("the model in {} was trained on the data in {}, not {}; if that differs, {}",
-                 Printable(path_.string()), Printable(root(*stored)), Printable(root(job)),
-                 kWaysOn);
+  if (job.model().has_init() && stored.model().has_init()) {
+    job.mutable_model()->set_init(stored.model().init());
   }
-  if (Has(kModelFile)) return true;
-  spdlog::warn("the earlier run in {} did not finish; training again from the start",
-               Printable(path_.string()));
-  return false;
+  job.mutable_training()->set_epochs(std::min(job.training().epochs(), stored.training().epochs()));
+  return JobDifferences(stored, job);
 }
 
-absl::Status RunFolder::Begin(const v1::Job& job) const {
-  for (const std::string_view file : {kModelFile, kBestModelFile, kSummaryFile, kMetricsFile}) {
-    if (unlink((path_ / file).c_str()) != 0 && errno != ENOENT) {
-      return FileError(path_ / file, "remove it");
-    }
-  }
-  return WriteFile(path_ / kJobFile, {kJobHeader, WriteYaml(job)});
+absl::Status DifferentJob(const Disk& disk, const std::vector<std::string>& differences) {
+  return BadInput(disk.PathOf(""), " holds a run of a different job (",
+                  absl::StrJoin(differences, "; "),
+                  "); go on from it in a new folder with --out NEW ", "--resume-from ",
+                  disk.PathOf(""), ", or replace it with --overwrite");
 }
 
-bool RunFolder::Has(std::string_view file) const {
-  return access((path_ / file).c_str(), F_OK) == 0;
+absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job& job) {
+  const std::vector<std::string> differences = ResumeDifferences(stored, job);
+  return differences.empty() ? absl::OkStatus() : DifferentJob(disk, differences);
+}
+
+absl::Status ClearFolder(Disk& disk) {
+  for (const std::string_view file : {kSummaryFile, kModelFile, kBestModelFile, kMetricsFile}) {
+    RETURN_IF_ERROR(disk.Remove(file));
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));
+  for (const std::string& file : files) {
+    if (!CheckpointName::Parse(absl::StripSuffix(file, kPartialSuffix))) continue;
+    RETURN_IF_ERROR(disk.Remove(absl::StrCat(kCheckpointFolder, "/", file)));
+  }
+  return disk.Remove(kJobFile);
+}
+
+absl::Status ReopenFolder(Disk& disk, const v1::Job& job) {
+  // A finished model is its owner's, also when the job goes on.
+  if (nlohmann::json summary = ReadSummary(disk);
+      disk.Has(kModelFile) && summary["status"] == "finished" && summary["epochs"].is_number()) {
+    RETURN_IF_ERROR(disk.Rename(
+        kModelFile, absl::StrCat("model-epoch-", summary["epochs"].dump(), ".safetensors")));
+  }
+  RETURN_IF_ERROR(disk.Remove(kSummaryFile));
+  const std::string text = absl::StrCat(kJobHeader, WriteYaml(job));
+  // A restart must not need space on a full disk.
+  const absl::StatusOr<Bytes> stored = disk.Read(kJobFile);
+  return stored.ok() && stored->view == text ? absl::OkStatus() : disk.Write(kJobFile, {text});
 }
 
 }  // namespace accrual

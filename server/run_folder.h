@@ -1,3 +1,4 @@
+// A job's output folder: who may use it, and whether a job may go on in it.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -6,7 +7,7 @@
 #include <optional>
 #include <string_view>
 
-#include "common/files.h"
+#include "common/disk.h"
 #include "common/job.h"
 #include "proto/job.pb.h"
 
@@ -24,30 +25,33 @@ inline constexpr int kReportSchema = 1;
 // The job of the run in `folder`.
 absl::StatusOr<JobFile> LoadStoredJob(const std::filesystem::path& folder);
 
-// A job's output folder, locked against other servers for as long as this lives.
-class RunFolder {
- public:
-  // Creates the folder if needed, and changes none of the results in it.
-  static absl::StatusOr<RunFolder> Lock(const std::filesystem::path& path);
+// Creates the folder if needed. While the result lives, no other process can serve that shard
+// from it.
+absl::StatusOr<FileDescriptor> LockShard(const std::filesystem::path& folder, int shard);
 
-  const std::filesystem::path& path() const { return path_; }
+// Fails if a run would replace a file that no run wrote.
+absl::Status CheckNoOwnFiles(const Disk& disk);
 
-  // The job whose model, finished or not, the folder holds.
-  absl::StatusOr<std::optional<v1::Job>> StoredJob() const;
-  // Fails if `job` would replace another job's model. Returns whether it has already finished.
-  absl::StatusOr<bool> CheckSameJob(const v1::Job& job) const;
-
-  // Removes earlier results, and writes the resolved job.
-  absl::Status Begin(const v1::Job& job) const;
-
- private:
-  RunFolder(std::filesystem::path path, FileDescriptor lock)
-      : path_(std::move(path)), lock_(std::move(lock)) {}
-
-  bool Has(std::string_view file) const;
-
-  std::filesystem::path path_;
-  FileDescriptor lock_;
+struct StoredRun {
+  v1::Job job;
+  bool finished = false;
+  // It ended before it had weights to keep, so a mended job may replace it.
+  bool false_start = false;
 };
+
+// Empty if the folder holds no run.
+absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk);
+
+// The differences that keep `job` from continuing a run of `stored`. Paths are none of them, nor
+// are raised epochs.
+std::vector<std::string> ResumeDifferences(const v1::Job& stored, v1::Job job);
+// The error for such differences, with the ways on.
+absl::Status DifferentJob(const Disk& disk, const std::vector<std::string>& differences);
+absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job& job);
+
+// Removes the earlier run's results and checkpoints.
+absl::Status ClearFolder(Disk& disk);
+// Makes the folder that of an unfinished run of `job`.
+absl::Status ReopenFolder(Disk& disk, const v1::Job& job);
 
 }  // namespace accrual

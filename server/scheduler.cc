@@ -1,13 +1,26 @@
 #include "server/scheduler.h"
 
+#include <absl/algorithm/container.h>
+
 #include <algorithm>
-#include <span>
+#include <set>
 #include <tuple>
 
 #include "common/sum_tree.h"
 
 namespace accrual {
 namespace {
+
+// Workers this close to the fastest count as equal, or noise would cut rounds into odd leases.
+constexpr double kSamePace = 1.2;
+// A worker that was too slow for any slot gets another chance after both of these.
+constexpr double kRetrialSeconds = 5;
+constexpr double kRetrialTurns = 50;
+// A lease is overdue after this many times what it should take, and this much more.
+constexpr double kOverdueFactor = 2;
+constexpr double kOverdueSeconds = 0.1;
+constexpr int kMaxStrikes = 3;
+constexpr size_t kMaxFailures = 4;
 
 // Fixed by the job, so that the validation loss does not depend on the workers.
 int64_t SliceRows(int64_t rows, int64_t batch) {
@@ -17,111 +30,201 @@ int64_t SliceRows(int64_t rows, int64_t batch) {
 
 }  // namespace
 
-Scheduler::Scheduler(const Plan& plan, int64_t validation_rows)
+Scheduler::Scheduler(const Plan& plan, int64_t validation_rows, const Start& start)
     : plan_(plan),
       validation_rows_(validation_rows),
       slice_rows_(SliceRows(validation_rows, plan.job().training().batch_size())),
       slots_(plan.slots()),
-      slices_((validation_rows + slice_rows_ - 1) / slice_rows_) {
+      slices_((validation_rows + slice_rows_ - 1) / slice_rows_),
+      next_id_(start.first_lease) {
   for (int slot = 0; slot < plan.slots(); ++slot) {
-    slots_[slot].round = plan.NextRound(0, slot);
+    slots_[slot].round = plan.NextRound(start.rounds.empty() ? 0 : start.rounds[slot], slot);
     ++slots_on_round_[slots_[slot].round];
   }
+  if (epochs_trained() > start.epochs_validated) BeginValidation();
 }
 
-void Scheduler::AddWorker(WorkerId worker, int lanes) { workers_[worker] = {lanes}; }
+void Scheduler::AddWorker(WorkerId worker, int lanes) { workers_[worker] = {.lanes = lanes}; }
 
-void Scheduler::RemoveWorker(WorkerId worker) {
-  for (auto next = grants_.begin(); next != grants_.end();) {
-    const Grant& grant = (next++)->second;
-    if (grant.worker == worker) Release(grant.id);
+std::optional<Grant> Scheduler::RemoveWorker(WorkerId worker) {
+  std::optional<Grant> hopeless;
+  for (const Grant& grant : HeldBy(worker)) {
+    Release(grant.id);
+    if (grant.superseded) continue;
+    for (Unit& unit : UnitsOf(grant)) {
+      if (++unit.losses == kMaxLosses) hopeless = grant;
+    }
   }
   workers_.erase(worker);
+  return hopeless;
 }
 
-std::vector<Grant> Scheduler::Dispatch(int64_t version) {
+std::vector<Grant> Scheduler::Dispatch(int64_t version, double now) {
   std::vector<Grant> grants;
   const v1::Training& training = plan_.job().training();
+  if (finished()) return grants;
+  ReviewPaces(now);
   if (validating()) {
-    FillIdleLanes(v1::Lease::VALIDATE, version, 0, grants);
-  } else if (finished()) {
-    return grants;
+    FillIdleLanes(v1::Lease::VALIDATE, 0, version, now, grants);
   } else if (training.consistency() == v1::Training::BSP) {
-    DealRound(version, grants);
+    DealRound(version, now, grants);
   } else {
     int64_t last_round = plan_.rounds() - 1;
     if (training.has_max_staleness()) {
       last_round = std::min(last_round, slowest_round() + training.max_staleness());
     }
-    FillIdleLanes(v1::Lease::TRAIN, version, last_round, grants);
+    FillIdleLanes(v1::Lease::TRAIN, last_round, version, now, grants);
   }
   return grants;
 }
 
-// Gives each worker a run of consecutive slots, in proportion to its lanes. While the workers
-// stay the same, so do their slots.
-void Scheduler::DealRound(int64_t version, std::vector<Grant>& grants) {
-  const int64_t round = slowest_round();
-  std::vector<int> open;
-  for (int slot = 0; slot < plan_.slots(); ++slot) {
-    if (slots_[slot].round == round && !slots_[slot].leased) open.push_back(slot);
+void Scheduler::ReviewPaces(double now) {
+  best_pace_.reset();
+  for (auto& [id, worker] : workers_) {
+    const std::optional<double> pace = worker.pace.value();
+    if (!pace) continue;
+    const double turn = *pace * static_cast<double>(plan_.ExamplesOf(0, 0));
+    if (worker.load == 0 &&
+        now - worker.pace.measured_at() > std::max(kRetrialSeconds, kRetrialTurns * turn)) {
+      worker.pace = {};
+    } else {
+      best_pace_ = std::min(*pace, best_pace_.value_or(*pace));
+    }
   }
-  if (open.empty() || workers_.empty()) return;
+}
 
-  // Each slot goes to whoever would finish it first: by turns on a lane, then load.
-  using Bid = std::tuple<bool, int, int, WorkerId>;
-  std::set<Bid> bids;
+// A newcomer counts as the fastest, so that it gets work at once.
+double Scheduler::PaceOf(const Worker& worker) const {
+  const double best = best_pace_.value_or(1);
+  const double pace = worker.pace.value().value_or(best);
+  return pace < kSamePace * best ? best : pace;
+}
+
+bool Scheduler::Untried(const Unit& unit) const {
+  return std::ranges::any_of(workers_, [&](const auto& entry) {
+    return !absl::c_linear_search(unit.failed_on, entry.first);
+  });
+}
+
+bool Scheduler::MayTake(WorkerId worker, const Unit& unit) const {
+  return workers_.at(worker).superseded == 0 &&
+         !(absl::c_linear_search(unit.failed_on, worker) && Untried(unit));
+}
+
+std::optional<WorkerId> Scheduler::BestIdle(const Unit& unit,
+                                            std::span<const WorkerId> except) const {
+  std::optional<std::tuple<double, int, WorkerId>> best;
   for (const auto& [id, worker] : workers_) {
-    const bool avoided =
-        std::ranges::any_of(open, [&](int slot) { return slots_[slot].failed_on == id; });
-    bids.emplace(avoided, worker.load / worker.lanes, worker.load, id);
+    if (worker.load >= worker.lanes || !MayTake(id, unit) || absl::c_linear_search(except, id)) {
+      continue;
+    }
+    const std::tuple bid(PaceOf(worker), worker.load, id);
+    best = std::min(bid, best.value_or(bid));
+  }
+  return best ? std::optional(std::get<2>(*best)) : std::nullopt;
+}
+
+void Scheduler::DealRound(int64_t version, double now, std::vector<Grant>& grants) {
+  std::map<std::vector<WorkerId>, std::vector<int>> open;  // By who has failed at them.
+  for (int slot = 0; slot < plan_.slots(); ++slot) {
+    const Unit& unit = slots_[slot];
+    if (unit.round == slowest_round() && unit.holders == 0) open[unit.failed_on].push_back(slot);
+  }
+  for (const auto& [failed_on, slots] : open) Deal(slots, version, now, grants);
+}
+
+// Gives each worker a run of consecutive slots. While the workers and their speeds stay the same,
+// so do their slots.
+void Scheduler::Deal(std::span<const int> slots, int64_t version, double now,
+                     std::vector<Grant>& grants) {
+  // Each slot goes to whoever would finish it first.
+  const auto bid = [&](WorkerId id, int load) {
+    const Worker& worker = workers_.at(id);
+    const int turns = load / worker.lanes + 1;
+    return std::tuple(turns * PaceOf(worker), load, id);
+  };
+  std::set<std::tuple<double, int, WorkerId>> bids;
+  for (const auto& [id, worker] : workers_) {
+    if (MayTake(id, slots_[slots.front()])) bids.insert(bid(id, worker.load));
   }
   std::map<WorkerId, size_t> shares;
-  for (size_t i = 0; i < open.size(); ++i) {
-    const auto [avoided, turns, load, id] = bids.extract(bids.begin()).value();
+  for (size_t i = 0; i < slots.size() && !bids.empty(); ++i) {
+    const auto [finish, load, id] = bids.extract(bids.begin()).value();
     ++shares[id];
-    bids.emplace(avoided, (load + 1) / workers_[id].lanes, load + 1, id);
+    bids.insert(bid(id, load + 1));
   }
 
-  std::span<const int> rest = open;
   for (auto [id, share] : shares) {
     while (share > 0) {
       size_t run = 1;
-      while (plan_.job().training().accrue() && run < share && rest[run] == rest[run - 1] + 1)
+      while (plan_.job().training().accrue() && run < share && slots[run] == slots[run - 1] + 1) {
         ++run;
-      const int count = LargestTreeNode(rest[0], static_cast<int>(run), plan_.SlotsIn(round));
-      grants.push_back(Lease(id, v1::Lease::TRAIN, version, rest[0], count));
-      rest = rest.subspan(count);
+      }
+      const int count =
+          LargestTreeNode(slots[0], static_cast<int>(run), plan_.SlotsIn(slowest_round()));
+      grants.push_back(Lease({.worker = id,
+                              .version = version,
+                              .first = slots[0],
+                              .count = count,
+                              .granted_at = now}));
+      slots = slots.subspan(count);
       share -= count;
     }
   }
 }
 
-// One unit for each idle lane, those furthest behind first. Any more would wait, and grow stale.
-void Scheduler::FillIdleLanes(v1::Lease::Kind kind, int64_t version, int64_t last_round,
+// One unit for each idle lane, those furthest behind to the fastest. Any more would wait, and grow
+// stale.
+void Scheduler::FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t version, double now,
                               std::vector<Grant>& grants) {
-  const std::vector<Unit>& units = UnitsOf(kind);
-  std::set<std::pair<int, WorkerId>> idle;  // By load.
-  for (const auto& [id, worker] : workers_) {
-    if (worker.load < worker.lanes) idle.emplace(worker.load, id);
-  }
+  const std::vector<Unit>& units = kind == v1::Lease::TRAIN ? slots_ : slices_;
   std::vector<std::pair<int64_t, int>> open;
   for (int i = 0; std::cmp_less(i, units.size()); ++i) {
-    if (!units[i].leased && units[i].round <= last_round) open.emplace_back(units[i].round, i);
+    if (units[i].holders == 0 && units[i].round <= last_round) open.emplace_back(units[i].round, i);
   }
   std::ranges::sort(open);
   for (const auto& [round, index] : open) {
-    const auto taker = std::ranges::find_if(
-        idle, [&](const auto& entry) { return !Avoids(units[index], entry.second); });
-    if (taker == idle.end()) continue;
-    const auto [load, id] = idle.extract(taker).value();
-    grants.push_back(Lease(id, kind, version, index, 1));
-    if (load + 1 < workers_[id].lanes) idle.emplace(load + 1, id);
+    if (const std::optional<WorkerId> taker = BestIdle(units[index], {})) {
+      grants.push_back(Lease(
+          {.worker = *taker, .kind = kind, .version = version, .first = index, .granted_at = now}));
+    } else if (units[index].failed_on.empty()) {
+      return;
+    }
   }
 }
 
-bool Scheduler::Avoids(const Unit& unit, WorkerId worker) const {
-  return unit.failed_on == worker && workers_.size() > 1;
+std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
+  std::vector<Grant> grants;
+  ReviewPaces(now);
+  if (!best_pace_) return grants;
+  const v1::Lease::Kind kind = validating() ? v1::Lease::VALIDATE : v1::Lease::TRAIN;
+  const auto examples = static_cast<double>(validating() ? slice_rows_ : plan_.ExamplesOf(0, 0));
+  struct Work {
+    int count = 0;
+    std::vector<WorkerId> holders;
+    bool overdue = true;
+  };
+  std::map<int, Work> held;  // By first unit.
+  for (const auto& [id, grant] : grants_) {
+    if (grant.superseded || grant.kind != kind) continue;
+    const double expected = grant.turns * examples * PaceOf(workers_.at(grant.worker));
+    Work& work = held[grant.first];
+    work.count = grant.count;
+    work.holders.push_back(grant.worker);
+    work.overdue &= now > grant.granted_at + kOverdueFactor * expected + kOverdueSeconds;
+  }
+  for (const auto& [first, work] : held) {
+    if (!work.overdue) continue;
+    if (const std::optional<WorkerId> taker = BestIdle(UnitsOf(kind, first, 1)[0], work.holders)) {
+      grants.push_back(Lease({.worker = *taker,
+                              .kind = kind,
+                              .version = version,
+                              .first = first,
+                              .count = work.count,
+                              .granted_at = now}));
+    }
+  }
+  return grants;
 }
 
 v1::Lease Scheduler::Describe(const Grant& grant) const {
@@ -147,52 +250,120 @@ const Grant* Scheduler::Find(WorkerId worker, int64_t lease) const {
   return found != grants_.end() && found->second.worker == worker ? &found->second : nullptr;
 }
 
-void Scheduler::Complete(int64_t lease) {
+std::vector<Grant> Scheduler::HeldBy(WorkerId worker) const {
+  std::vector<Grant> held;
+  for (const auto& [id, grant] : grants_) {
+    if (grant.worker == worker) held.push_back(grant);
+  }
+  return held;
+}
+
+std::vector<WorkerId> Scheduler::Complete(int64_t lease, double now) {
   const Grant grant = Release(lease);
-  if (grant.kind == v1::Lease::VALIDATE) {
-    slices_[grant.first] = {.round = 1, .failed_on = {}};
+  // In an epoch's short last round, the transfer would pass for slowness.
+  const int64_t examples = plan_.ExamplesOf(grant.round, grant.first);
+  if (grant.kind == v1::Lease::TRAIN && 2 * examples >= plan_.ExamplesOf(0, 0) &&
+      now > grant.granted_at) {
+    workers_.at(grant.worker)
+        .pace.Add((now - grant.granted_at) / static_cast<double>(grant.turns * examples), now);
+  }
+  if (grant.superseded) return {};
+
+  std::set<WorkerId> failed;
+  for (const Unit& unit : UnitsOf(grant))
+    failed.insert(unit.failed_on.begin(), unit.failed_on.end());
+  std::vector<WorkerId> faulty;
+  for (const WorkerId id : failed) {
+    if (id != grant.worker && HasWorker(id) && ++workers_.at(id).strikes == kMaxStrikes) {
+      faulty.push_back(id);
+    }
+  }
+  if (UnitsOf(grant).front().holders > 0) Supersede(grant);
+  Advance(grant);
+  return faulty;
+}
+
+void Scheduler::Supersede(const Grant& done) {
+  for (auto& [id, grant] : grants_) {
+    if (grant.superseded || grant.kind != done.kind || grant.first != done.first) continue;
+    grant.superseded = true;
+    ++workers_.at(grant.worker).superseded;
+    if (grant.kind == v1::Lease::TRAIN) --training_leases_;
+  }
+}
+
+void Scheduler::Advance(const Grant& done) {
+  if (done.kind == v1::Lease::VALIDATE) {
+    slices_[done.first] = {.round = 1};
     --slices_left_;
     return;
   }
   const int64_t epochs_before = epochs_trained();
-  for (int slot = grant.first; slot < grant.first + grant.count; ++slot) {
-    slots_[slot] = {.round = plan_.NextRound(grant.round + 1, slot), .failed_on = {}};
+  for (int slot = done.first; slot < done.first + done.count; ++slot) {
+    slots_[slot] = {.round = plan_.NextRound(done.round + 1, slot), .last_holder = done.worker};
     ++slots_on_round_[slots_[slot].round];
-    if (--slots_on_round_[grant.round] == 0) slots_on_round_.erase(grant.round);
+    if (--slots_on_round_[done.round] == 0) slots_on_round_.erase(done.round);
   }
   // The slot that ended this epoch now waits, so no other epoch ends before the validation does.
-  if (epochs_trained() > epochs_before) {
-    std::ranges::fill(slices_, Unit{});
-    slices_left_ = validation_slices();
-  }
+  if (epochs_trained() > epochs_before) BeginValidation();
 }
 
-bool Scheduler::Retry(int64_t lease) {
+void Scheduler::BeginValidation() {
+  std::ranges::fill(slices_, Unit{});
+  slices_left_ = validation_slices();
+}
+
+bool Scheduler::Retry(int64_t lease, int tries) {
   const Grant grant = Release(lease);
-  bool first_failure = true;
-  for (Unit& unit : std::span(UnitsOf(grant.kind)).subspan(grant.first, grant.count)) {
-    if (std::exchange(unit.failed_on, grant.worker)) first_failure = false;
+  if (grant.superseded) return true;
+  bool hope = true;
+  for (Unit& unit : UnitsOf(grant)) {
+    unit.failed_on.push_back(grant.worker);
+    const size_t failures = unit.failed_on.size();
+    if (std::cmp_less(failures, tries) || unit.holders > 0) continue;
+    if (failures >= kMaxFailures || !Untried(unit)) hope = false;
   }
-  return first_failure;
+  return hope;
 }
 
-Grant Scheduler::Lease(WorkerId worker, v1::Lease::Kind kind, int64_t version, int first,
-                       int count) {
-  const std::span<Unit> units = std::span(UnitsOf(kind)).subspan(first, count);
-  for (Unit& unit : units) unit.leased = true;
-  workers_[worker].load += count;
-  if (kind == v1::Lease::TRAIN) ++training_leases_;
-  const int64_t id = next_id_++;
-  return grants_[id] = {id, worker, kind, version, units.front().round, first, count};
+double Scheduler::ExamplesPerSecond(WorkerId worker) const {
+  const Worker& found = workers_.at(worker);
+  const std::optional<double> pace = found.pace.value();
+  return pace ? found.lanes / *pace : 0;
+}
+
+std::vector<int> Scheduler::SlotsOf(WorkerId worker) const {
+  std::vector<int> slots;
+  for (int slot = 0; slot < plan_.slots(); ++slot) {
+    if (slots_[slot].last_holder == worker) slots.push_back(slot);
+  }
+  return slots;
+}
+
+Grant Scheduler::Lease(Grant grant) {
+  for (Unit& unit : UnitsOf(grant)) {
+    ++unit.holders;
+    unit.last_holder = grant.worker;
+  }
+  Worker& worker = workers_.at(grant.worker);
+  worker.load += grant.count;
+  if (grant.kind == v1::Lease::TRAIN) ++training_leases_;
+  grant.id = next_id_++;
+  grant.round = UnitsOf(grant).front().round;
+  grant.turns = (worker.load + worker.lanes - 1) / worker.lanes;
+  return grants_[grant.id] = grant;
 }
 
 Grant Scheduler::Release(int64_t lease) {
   const Grant grant = grants_.extract(lease).mapped();
-  for (Unit& unit : std::span(UnitsOf(grant.kind)).subspan(grant.first, grant.count)) {
-    unit.leased = false;
+  Worker& worker = workers_.at(grant.worker);
+  worker.load -= grant.count;
+  if (grant.superseded) {
+    --worker.superseded;
+  } else {
+    for (Unit& unit : UnitsOf(grant)) --unit.holders;
+    if (grant.kind == v1::Lease::TRAIN) --training_leases_;
   }
-  workers_[grant.worker].load -= grant.count;
-  if (grant.kind == v1::Lease::TRAIN) --training_leases_;
   return grant;
 }
 

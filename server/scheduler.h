@@ -3,10 +3,11 @@
 #include <cstdint>
 #include <map>
 #include <optional>
-#include <set>
+#include <span>
 #include <vector>
 
 #include "proto/wire.pb.h"
+#include "server/pace.h"
 #include "server/plan.h"
 
 namespace accrual {
@@ -23,30 +24,59 @@ struct Grant {
   // Slots, or one slice of the validation rows.
   int first = 0;
   int count = 1;
+  double granted_at = 0;
+  // The assignments that a lane of the worker has to run in a row until this lease is done.
+  int turns = 1;
+  // Another worker has done the same work, so the answer is of no use.
+  bool superseded = false;
 };
 
-// Decides who computes what, and when. A plain state machine: it sees no tensors and no network.
+// Decides who computes what, and when. A plain state machine: it sees no tensors and no network,
+// and is told the time in seconds.
 //
 // Each slot works through its rounds in order, and may be at most a bound ahead of the slowest:
 // 0 under BSP, which makes the barrier. After each epoch, training waits for the validation.
 class Scheduler {
  public:
-  Scheduler(const Plan& plan, int64_t validation_rows);
+  // Where to begin.
+  struct Start {
+    std::vector<int64_t> rounds;  // By slot; none means 0.
+    int64_t epochs_validated = 0;
+    int64_t first_lease = 1;
+  };
+
+  // An assignment is given up once this many workers in a row have gone with it.
+  static constexpr int kMaxLosses = 20;
+
+  Scheduler(const Plan& plan, int64_t validation_rows, const Start& start);
 
   void AddWorker(WorkerId worker, int lanes);
-  // Its leases go back to be granted again.
-  void RemoveWorker(WorkerId worker);
+  // Its leases go back to be granted again. Returns one that has reached kMaxLosses, if any.
+  std::optional<Grant> RemoveWorker(WorkerId worker);
 
   // Leases out all that can start now, on that version of the weights.
-  std::vector<Grant> Dispatch(int64_t version);
+  std::vector<Grant> Dispatch(int64_t version, double now);
+  // Leases overdue work out again, to idle workers. The first answer counts.
+  std::vector<Grant> RepeatOverdue(int64_t version, double now);
   v1::Lease Describe(const Grant& grant) const;
 
   // Null unless the worker holds that lease. Valid until the next change.
   const Grant* Find(WorkerId worker, int64_t lease) const;
-  void Complete(int64_t lease);
-  // Takes the work back, to be tried elsewhere. Returns false if it had failed before.
-  bool Retry(int64_t lease);
+  std::vector<Grant> HeldBy(WorkerId worker) const;
+  // Returns the workers that have now failed too often at work that others could do.
+  std::vector<WorkerId> Complete(int64_t lease, double now);
+  // Takes the work back, to be tried elsewhere. Returns false if that is in vain: it has failed at
+  // least `tries` times, and on every worker or on many.
+  bool Retry(int64_t lease, int tries);
 
+  bool HasWorker(WorkerId worker) const { return workers_.contains(worker); }
+  int workers() const { return static_cast<int>(workers_.size()); }
+  // With all lanes busy; 0 until it is measured.
+  double ExamplesPerSecond(WorkerId worker) const;
+  // Those whose latest lease was its own.
+  std::vector<int> SlotsOf(WorkerId worker) const;
+
+  int64_t slowest_round() const { return slots_on_round_.begin()->first; }
   int64_t epochs_trained() const { return slowest_round() / plan_.rounds_per_epoch(); }
   int validation_slices() const { return static_cast<int>(slices_.size()); }
   bool validating() const { return slices_left_ > 0; }
@@ -54,27 +84,45 @@ class Scheduler {
   bool finished() const { return slowest_round() == plan_.rounds() && !validating(); }
 
  private:
-  // A slot, or a slice of the validation rows.
+  // A slot, or a slice of the validation rows. The leases that hold one all cover the same units.
   struct Unit {
     int64_t round = 0;  // The next one to do. A slice is on 1 when it is done.
-    bool leased = false;
-    std::optional<WorkerId> failed_on;
+    int holders = 0;
+    WorkerId last_holder = -1;
+    // Both are about this round.
+    std::vector<WorkerId> failed_on = {};
+    int losses = 0;
   };
   struct Worker {
     int lanes = 1;
-    int load = 0;  // Units leased.
+    int load = 0;        // Units leased.
+    int superseded = 0;  // Leases. It gets no more work until it has answered them.
+    int strikes = 0;
+    Pace pace = {};
   };
 
-  int64_t slowest_round() const { return slots_on_round_.begin()->first; }
-  std::vector<Unit>& UnitsOf(v1::Lease::Kind kind) {
-    return kind == v1::Lease::TRAIN ? slots_ : slices_;
+  std::span<Unit> UnitsOf(v1::Lease::Kind kind, int first, int count) {
+    return std::span(kind == v1::Lease::TRAIN ? slots_ : slices_).subspan(first, count);
   }
-  void DealRound(int64_t version, std::vector<Grant>& grants);
-  void FillIdleLanes(v1::Lease::Kind kind, int64_t version, int64_t last_round,
+  std::span<Unit> UnitsOf(const Grant& grant) {
+    return UnitsOf(grant.kind, grant.first, grant.count);
+  }
+
+  void ReviewPaces(double now);
+  double PaceOf(const Worker& worker) const;
+  bool Untried(const Unit& unit) const;
+  bool MayTake(WorkerId worker, const Unit& unit) const;
+  std::optional<WorkerId> BestIdle(const Unit& unit, std::span<const WorkerId> except) const;
+
+  void DealRound(int64_t version, double now, std::vector<Grant>& grants);
+  void Deal(std::span<const int> slots, int64_t version, double now, std::vector<Grant>& grants);
+  void FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t version, double now,
                      std::vector<Grant>& grants);
-  bool Avoids(const Unit& unit, WorkerId worker) const;
-  Grant Lease(WorkerId worker, v1::Lease::Kind kind, int64_t version, int first, int count);
+  Grant Lease(Grant grant);
   Grant Release(int64_t lease);
+  void Supersede(const Grant& done);
+  void Advance(const Grant& done);
+  void BeginValidation();
 
   const Plan& plan_;
   const int64_t validation_rows_;
@@ -84,9 +132,10 @@ class Scheduler {
   std::vector<Unit> slices_;
   int slices_left_ = 0;
   std::map<WorkerId, Worker> workers_;
+  std::optional<double> best_pace_;  // As of ReviewPaces.
   std::map<int64_t, Grant> grants_;  // By id.
-  int training_leases_ = 0;
-  int64_t next_id_ = 1;
+  int training_leases_ = 0;          // That are not superseded.
+  int64_t next_id_;
 };
 
 }  // namespace accrual

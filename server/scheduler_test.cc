@@ -30,15 +30,15 @@ std::vector<std::string> Show(const std::vector<Grant>& grants) {
 TEST(SchedulerTest, DealsSubtreesByLanesAndKeepsThem) {
   const v1::Job job = MakeJob({"training.slots=8"});
   const Plan plan(job, 10000);
-  Scheduler scheduler(plan, 0);
+  Scheduler scheduler(plan, 0, {});
   scheduler.AddWorker(0, 3);
   scheduler.AddWorker(1, 1);
   for (int round = 0; round < 2; ++round) {
-    const std::vector<Grant> grants = scheduler.Dispatch(round);
+    const std::vector<Grant> grants = scheduler.Dispatch(round, 0);
     EXPECT_THAT(Show(grants), ElementsAre("w0:0+4", "w0:4+2", "w1:6+2"));
     for (const Grant& grant : grants) {
-      EXPECT_THAT(scheduler.Dispatch(round), testing::IsEmpty());
-      scheduler.Complete(grant.id);
+      EXPECT_THAT(scheduler.Dispatch(round, 0), testing::IsEmpty());
+      scheduler.Complete(grant.id, 0);
     }
   }
 }
@@ -47,13 +47,89 @@ TEST(SchedulerTest, RetriesOnceAndElsewhere) {
   for (const char* mode : {"training.consistency=bsp", "training.consistency=asp"}) {
     const v1::Job job = MakeJob({mode, "training.slots=1"});
     const Plan plan(job, 1000);
-    Scheduler scheduler(plan, 0);
+    Scheduler scheduler(plan, 0, {});
     scheduler.AddWorker(0, 1);
     scheduler.AddWorker(1, 1);
-    EXPECT_TRUE(scheduler.Retry(scheduler.Dispatch(0).at(0).id));
-    const Grant again = scheduler.Dispatch(0).at(0);
+    EXPECT_TRUE(scheduler.Retry(scheduler.Dispatch(0, 0).at(0).id, 2));
+    const Grant again = scheduler.Dispatch(0, 0).at(0);
     EXPECT_EQ(again.worker, 1);
-    EXPECT_FALSE(scheduler.Retry(again.id));
+    EXPECT_FALSE(scheduler.Retry(again.id, 2));
+  }
+}
+
+// Workers of one lane, on a clock of the test's own.
+class TimedSchedulerTest : public testing::Test {
+ protected:
+  // Runs a BSP round in which each worker takes that long for a slot. Returns who had how many.
+  std::map<WorkerId, int> RunRound(const std::vector<double>& seconds) {
+    std::map<WorkerId, int> slots;
+    const double start = now_;
+    for (const Grant& grant : scheduler_.Dispatch(0, start)) {
+      const double end = start + (slots[grant.worker] += grant.count) * seconds[grant.worker];
+      scheduler_.Complete(grant.id, end);
+      now_ = std::max(now_, end);
+    }
+    return slots;
+  }
+
+  void SetUp() override {
+    scheduler_.AddWorker(0, 1);
+    scheduler_.AddWorker(1, 1);
+  }
+
+  using Shares = std::map<WorkerId, int>;
+  const v1::Job job_ = MakeJob({"training.slots=8"});
+  const Plan plan_{job_, 1'000'000};
+  Scheduler scheduler_{plan_, 0, {}};
+  double now_ = 0;
+};
+
+TEST_F(TimedSchedulerTest, SlotsFollowSpeedButNotNoise) {
+  RunRound({0.01, 1});  // A warm-up.
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(RunRound({0.01, 0.011}), (Shares{{0, 4}, {1, 4}}));
+  for (int i = 0; i < 3; ++i) RunRound({0.01, 0.04});
+  EXPECT_EQ(RunRound({0.01, 0.04}), (Shares{{0, 7}, {1, 1}}));
+  EXPECT_NEAR(scheduler_.ExamplesPerSecond(1), 64 / 0.04, 1e-6);
+  EXPECT_THAT(scheduler_.SlotsOf(1), ElementsAre(7));
+}
+
+TEST_F(TimedSchedulerTest, AWorkerTooSlowForAnySlotIsTriedAgainLater) {
+  for (int i = 0; i < 2; ++i) RunRound({0.01, 0.1});
+  EXPECT_EQ(RunRound({0.01, 0.1}), (Shares{{0, 8}}));
+  for (int i = 0; i < 100; ++i) RunRound({0.01, 0.01});
+  EXPECT_EQ(RunRound({0.01, 0.01}), (Shares{{0, 4}, {1, 4}}));
+}
+
+TEST_F(TimedSchedulerTest, ANewWorkerGetsWorkInTheNextRound) {
+  for (int i = 0; i < 3; ++i) RunRound({1, 1});
+  scheduler_.AddWorker(2, 1);
+  EXPECT_EQ(RunRound({1, 1, 1})[2], 2);
+}
+
+TEST_F(TimedSchedulerTest, AnIdleWorkerRepeatsOverdueWorkAndTheFirstAnswerCounts) {
+  for (int i = 0; i < 2; ++i) RunRound({1, 1});
+  const std::vector<Grant> grants = scheduler_.Dispatch(0, now_);
+  scheduler_.Complete(grants[0].id, now_ + 4);
+  EXPECT_THAT(scheduler_.RepeatOverdue(0, now_ + 7), testing::IsEmpty());
+  const std::vector<Grant> repeats = scheduler_.RepeatOverdue(0, now_ + 9);
+  ASSERT_THAT(Show(repeats), ElementsAre("w0:4+4"));
+  scheduler_.Complete(repeats[0].id, now_ += 13);
+  EXPECT_EQ(scheduler_.slowest_round(), 3);
+  EXPECT_EQ(RunRound({1, 1}), (Shares{{0, 8}})) << "the straggler is still busy";
+  EXPECT_TRUE(scheduler_.Find(1, grants[1].id)->superseded);
+  scheduler_.Complete(grants[1].id, now_);
+  EXPECT_EQ(scheduler_.slowest_round(), 4);
+  EXPECT_EQ(RunRound({1, 1}), (Shares{{0, 4}, {1, 4}}));
+}
+
+TEST(SchedulerTest, GivesUpOnWorkThatEveryWorkerDiesOf) {
+  const v1::Job job = MakeJob({});
+  const Plan plan(job, 1000);
+  Scheduler scheduler(plan, 0, {});
+  for (WorkerId worker = 1; worker <= Scheduler::kMaxLosses; ++worker) {
+    scheduler.AddWorker(worker, 1);
+    scheduler.Dispatch(0, 0);
+    EXPECT_EQ(scheduler.RemoveWorker(worker).has_value(), worker == Scheduler::kMaxLosses);
   }
 }
 
@@ -80,7 +156,7 @@ TEST(SchedulerTest, EveryRowCountsOnceAnEpochWithinTheStalenessBound) {
     const v1::Training& training = job.training();
     const bool bsp = training.consistency() == v1::Training::BSP;
     const Plan plan(job, rows);
-    Scheduler scheduler(plan, validation_rows);
+    Scheduler scheduler(plan, validation_rows, {});
 
     std::vector<std::vector<int>> trained(3, std::vector<int>(rows));
     std::vector<int> validated(validation_rows);
@@ -110,12 +186,12 @@ TEST(SchedulerTest, EveryRowCountsOnceAnEpochWithinTheStalenessBound) {
           shares[lease.round()] += assignment.share();
           missing[lease.round()] -= assignment.rows_size();
         }
-        scheduler.Complete(lease.id());
+        scheduler.Complete(lease.id(), 0);
         held.pop_back();
       }
       const int64_t slowest =
           std::ranges::find_if(missing, [](int64_t n) { return n > 0; }) - missing.begin();
-      for (const Grant& grant : scheduler.Dispatch(0)) {
+      for (const Grant& grant : scheduler.Dispatch(0, 0)) {
         held.push_back(grant);
         if (grant.kind != v1::Lease::TRAIN) continue;
         ASSERT_TRUE(IsTreeNode(grant.first, grant.count, plan.SlotsIn(grant.round)));

@@ -126,6 +126,10 @@ void Gate(const float* gate, const float* values, float* result, size_t count) {
   });
 }
 
+bool Finite(const float* values, size_t count) {
+  return ForEach(count, [=](auto d, size_t i) HWY_ATTR { return hn::LoadU(d, values + i); });
+}
+
 // Plain C++ fixes the order of the additions; the compiler turns the lanes into vectors.
 double SumOfSquares(const float* values, size_t count) {
   constexpr size_t kLanes = 16;
@@ -153,6 +157,7 @@ namespace accrual {
 HWY_EXPORT(AddScaled);
 HWY_EXPORT(Scale);
 HWY_EXPORT(Gate);
+HWY_EXPORT(Finite);
 HWY_EXPORT(SumOfSquares);
 HWY_EXPORT(Update);
 
@@ -168,11 +173,18 @@ void GateFloats(const float* gate, const float* values, float* result, size_t co
   HWY_DYNAMIC_DISPATCH(Gate)(gate, values, result, count);
 }
 
+bool AllFinite(const float* values, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(Finite)(values, count);
+}
+
+double BlockSquares(const float* values, size_t count) {
+  return HWY_DYNAMIC_DISPATCH(SumOfSquares)(values, count);
+}
+
 double L2Norm(const float* values, size_t count) {
-  constexpr size_t kBlock = 4096;
   double sum = 0;
-  for (size_t i = 0; i < count; i += kBlock) {
-    sum += HWY_DYNAMIC_DISPATCH(SumOfSquares)(values + i, std::min(kBlock, count - i));
+  for (size_t i = 0; i < count; i += kBlockElements) {
+    sum += BlockSquares(values + i, std::min(kBlockElements, count - i));
   }
   return std::sqrt(sum);
 }

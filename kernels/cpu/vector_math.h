@@ -17,7 +17,14 @@ bool ScaleFloats(float scale, const float* values, float* result, size_t count);
 // result = values where `gate` is above zero or NaN, else zero: ReLU, and its gradient.
 void GateFloats(const float* gate, const float* values, float* result, size_t count);
 
-// Summed in float64 within blocks of 4,096 elements, and then over the blocks in order.
+bool AllFinite(const float* values, size_t count);
+
+inline constexpr size_t kBlockElements = 4096;
+
+// In float64, in a fixed order.
+double BlockSquares(const float* values, size_t count);
+
+// Adds the BlockSquares of each kBlockElements in order.
 double L2Norm(const float* values, size_t count);
 
 // One optimizer step in one pass over memory. Returns whether the updated weights are finite.

@@ -1,5 +1,5 @@
 // A worker on the CUDA device, under the stand-in.
-#include "worker/worker.h"
+#include "worker/session.h"
 
 #include "common/chunks.h"
 #include "common/job.h"
@@ -19,6 +19,8 @@ class BriefServer : public Connection {
     v1::ServerMessage welcome;
     *welcome.mutable_welcome()->mutable_job() = file.job;
     *welcome.mutable_welcome()->mutable_graph() = ValueOf(BuildGraph(file));
+    v1::ServerMessage seat;
+    seat.mutable_seat()->add_shards()->set_end(welcome.welcome().graph().size());
     v1::ServerMessage work;
     v1::Lease& lease = *work.add_leases();
     for (int slot = 0; slot < 2; ++slot) {
@@ -28,16 +30,16 @@ class BriefServer : public Connection {
     }
     CutChunk(Floats::Filled(welcome.welcome().graph().size(), 0), 0, *work.mutable_weights());
     messages_.Push(welcome);
+    messages_.Push(seat);
     messages_.Push(work);
   }
 
-  bool Send(const v1::WorkerMessage& message) override {
-    if (message.has_contribution()) {
-      pushed = true;
-      Cancel();
-    }
-    return true;
+  void Send(v1::ClientMessage, Floats contribution) override {
+    if (!contribution) return;
+    pushed = true;
+    Cancel();
   }
+  void SetHeartbeat(double) override {}
   bool Receive(v1::ServerMessage& message) override {
     const std::optional<v1::ServerMessage> next =
         awaits_push_ ? messages_.Pop() : messages_.PopUntil({});
@@ -54,7 +56,7 @@ class BriefServer : public Connection {
   Mailbox<v1::ServerMessage> messages_;
 };
 
-TEST(WorkerTest, KeepsNoDeviceMemoryHoweverOftenItRejoins) {
+TEST(SessionTest, KeepsNoDeviceMemoryHoweverOftenItRejoins) {
   const std::filesystem::path folder = TestFolder();
   WriteTestFile(folder / "x.npy", NpyFile({4, 4}, RandomFloats(16, 1)));
   WriteTestFile(folder / "y.npy", NpyFile({4}, {0, 1, 2, 0}));
@@ -73,10 +75,11 @@ TEST(WorkerTest, KeepsNoDeviceMemoryHoweverOftenItRejoins) {
                      ValueOf(hardware.platform->Open(1, false)).free_bytes);
   };
   const auto before = free_bytes();
+  WorkerMemory memory;
   for (int join = 0; join < 100; ++join) {
     hardware.team = join % 4 < 2;
     BriefServer server(file, /*awaits_push=*/join % 2 == 0);
-    EXPECT_EQ(RunWorker(server, hardware, {}), absl::UnavailableError("lost the server: gone"));
+    EXPECT_EQ(RunSession(server, hardware, {}, memory).status, absl::UnavailableError("gone"));
     EXPECT_TRUE(server.pushed || join % 2 == 1);
   }
   EXPECT_EQ(free_bytes(), before);

@@ -1,0 +1,115 @@
+// Real servers and workers as threads of one process, where the sanitizers can see them all.
+
+#include <thread>
+
+#include "common/job.h"
+#include "common/testing.h"
+#include "kernels/cpu/cpu_device.h"
+#include "server/coordinator.h"
+#include "server/follower.h"
+#include "server/origin.h"
+#include "server/run_folder.h"
+#include "server/runner.h"
+#include "worker/data/test_files.h"
+#include "worker/model/graph_builder.h"
+#include "worker/model/initial_weights.h"
+#include "worker/worker.h"
+
+namespace accrual {
+namespace {
+
+constexpr std::chrono::minutes kPatience(5);
+
+JobFile MakeJob() {
+  const std::filesystem::path folder = TestFolder();
+  WriteTestFile(folder / "x.npy", NpyFile({40, 4}, RandomFloats(160, 1)));
+  WriteTestFile(folder / "y.npy", NpyFile({40}, std::vector<float>(40, 1)));
+  return ValueOf(ParseJob(
+      kTestJob, folder / "job.yaml",
+      {"model.layers=[linear: {out_features: 1024}, dropout, linear: {out_features: 3}]",
+       "training={slots: 4, batch_size: 2, epochs: 12}",
+       "data.validation={features: x.npy, labels: y.npy}",
+       "optimizer={lr: 0.01, momentum: 0.9, clip_norm: 1}", "checkpoint={every_rounds: 2}"}));
+}
+
+class Job {
+ public:
+  Job(const JobFile& file, int shards) : file_(file), shards_(shards) {}
+
+  // Calls `at_update` on shard 0's thread with each update, and the way to interrupt the shard.
+  absl::Status Lead(const std::function<void(Mailbox<Event>&)>& at_update) {
+    Mailbox<Event> events;
+    Runner runner(*disk_, events);
+    CoordinatorOptions options{.shards = shards_, .on_progress = [&](auto&) { at_update(events); }};
+    if (!ValueOf(FindStoredRun(*disk_))) {
+      options.origin = FromWeights(ValueOf(InitialWeights(file_, graph_)));
+    }
+    EXPECT_OK(WriteFile(leader_.address_file, {Listen(runner)}));
+    Coordinator coordinator(file_.job, graph_, runner.surroundings(), std::move(options));
+    return runner.Run(coordinator, {});
+  }
+
+  absl::Status Follow(Mailbox<Event>& events) {
+    Runner runner(*disk_, events);
+    v1::Report::Offer offer;
+    offer.set_index(1);
+    offer.set_count(shards_);
+    offer.set_address(Listen(runner));
+    Follower follower(offer, runner.surroundings());
+    runner.Follow({leader_, kPatience});
+    return runner.Run(follower, {});
+  }
+
+  std::jthread StartWorker() {
+    return std::jthread([this](const std::stop_token& stop) {
+      Hardware hardware;
+      for (int lane = 0; lane < 2; ++lane) hardware.devices.push_back(MakeCpuDevice(1));
+      const absl::Status end =
+          RunWorker({leader_, kPatience}, hardware, {.name = "test", .stop = stop});
+      EXPECT_TRUE(end.ok() || absl::IsCancelled(end)) << end;
+    });
+  }
+
+  std::string Model() const { return std::string(ValueOf(disk_->Read(kModelFile)).view); }
+
+ private:
+  static std::string Listen(Runner& runner) {
+    return Address{"127.0.0.1", ValueOf(runner.Listen({"127.0.0.1", 0}, 10))}.ToString();
+  }
+
+  const JobFile& file_;
+  const int shards_;
+  const v1::Graph graph_ = ValueOf(BuildGraph(file_));
+  const std::unique_ptr<Disk> disk_ = OpenDisk(TestFolder());
+  const ServerLocation leader_{"", disk_->PathOf("address")};
+};
+
+TEST(OneProcessTest, EveryPartCanGoAndComeBack) {
+  const JobFile file = MakeJob();
+  Job calm(file, 1);
+  {
+    const std::jthread worker = calm.StartWorker();
+    ASSERT_OK(calm.Lead([](auto&) {}));
+  }
+
+  Job rough(file, 2);
+  std::array<Mailbox<Event>, 2> followers_lives;
+  const std::jthread follower([&] {
+    EXPECT_TRUE(absl::IsCancelled(rough.Follow(followers_lives[0])));
+    EXPECT_OK(rough.Follow(followers_lives[1]));
+  });
+  std::array<std::jthread, 3> workers = {rough.StartWorker(), rough.StartWorker(),
+                                         rough.StartWorker()};
+  int updates = 0;
+  const auto disturb = [&](Mailbox<Event>& leader) {
+    if (++updates == 7) workers[0].request_stop();
+    if (updates == 14) leader.Push(event::Interrupt{});
+    if (updates == 21) followers_lives[0].Push(event::Interrupt{});
+  };
+  EXPECT_TRUE(absl::IsCancelled(rough.Lead(disturb)));
+  ASSERT_OK(rough.Lead(disturb));
+  EXPECT_TRUE(rough.Model() == calm.Model());
+}
+
+}  // namespace
+}  // namespace accrual

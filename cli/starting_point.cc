@@ -1,0 +1,103 @@
+#include "cli/starting_point.h"
+
+#include <spdlog/spdlog.h>
+
+#include "common/status.h"
+#include "common/text.h"
+#include "server/checkpoint_store.h"
+#include "server/origin.h"
+#include "server/run_folder.h"
+#include "worker/model/initial_weights.h"
+
+namespace accrual {
+namespace {
+
+void DefaultSlots(int slots, v1::Job& job) {
+  if (!job.training().has_slots()) job.mutable_training()->set_slots(slots);
+}
+
+std::string DataPaths(const v1::Job& job) {
+  const std::filesystem::path root = std::filesystem::path(job.folder()) / job.data().root();
+  return absl::StrCat(root.string(), " (", job.data().train().features(), ", ",
+                      job.data().train().labels(), ")");
+}
+
+// model.init may move, but not change.
+absl::Status CheckSameInit(const Disk& disk, const v1::Job& stored, const CheckedJob& job) {
+  const std::string& init = job.file.job.model().init();
+  if (init == stored.model().init()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Floats weights, InitialWeights(job.file, job.graph));
+  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
+                   CheckpointStore(disk).NewestManifest());
+  if (manifest && manifest->record().init_fingerprint() == Checksum(weights.bytes())) {
+    return absl::OkStatus();
+  }
+  return DifferentJob(disk, {absl::StrCat("model.init: ", stored.model().init(), " -> ", init)});
+}
+
+absl::StatusOr<StartingPoint> Continue(const Disk& disk, const StoredRun& stored,
+                                       CheckedJob& checked) {
+  v1::Job& job = checked.file.job;
+  DefaultSlots(stored.job.training().slots(), job);
+  RETURN_IF_ERROR(CheckSameJob(disk, stored.job, job));
+  RETURN_IF_ERROR(CheckSameInit(disk, stored.job, checked));
+  if (!stored.finished || job.training().epochs() > stored.job.training().epochs()) {
+    return StartingPoint{};
+  }
+  // No worker will come to show that the content is the same.
+  if (DataPaths(stored.job) != DataPaths(job)) {
+    spdlog::warn(
+        "the model in {} was trained on the data in {}, not {}; if that differs, choose another "
+        "folder with --out, or replace it with --overwrite",
+        Printable(disk.PathOf("")), Printable(DataPaths(stored.job)), Printable(DataPaths(job)));
+  }
+  return StartingPoint{.finished = true};
+}
+
+absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& own,
+                                        CheckedJob& job) {
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(flags.resume_from / kCheckpointFolder, ignored)) {
+    return BadInput(flags.resume_from.string(), " has no checkpoints; name a run's output folder");
+  }
+  if (std::filesystem::equivalent(flags.resume_from, own.PathOf(""), ignored)) {
+    return BadInput("it names the output folder itself; choose a new one with --out");
+  }
+  ASSIGN_OR_RETURN(Checkpoint other,
+                   CheckpointStore(*OpenDisk(flags.resume_from)).LoadNewestWhole());
+  DefaultSlots(other.manifest.job().training().slots(), job.file.job);
+  RETURN_IF_ERROR(CheckCanResumeFrom(other, job.file.job, job.graph));
+  spdlog::info("starting from update {} of the run in {}",
+               FormatCount(other.manifest.position().version()),
+               Printable(flags.resume_from.string()));
+  return other;
+}
+
+}  // namespace
+
+absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,
+                                                int default_slots, CheckedJob& job) {
+  RETURN_IF_ERROR(CheckNoOwnFiles(disk));
+  ASSIGN_OR_RETURN(const std::optional<StoredRun> stored,
+                   flags.overwrite ? std::optional<StoredRun>() : FindStoredRun(disk));
+  if (stored) {
+    CheckedJob continued = job;
+    absl::StatusOr<StartingPoint> start = Continue(disk, *stored, continued);
+    if (start.ok() && !flags.resume_from.empty()) {
+      spdlog::info("{} has a run of its own by now, which goes before --resume-from",
+                   Printable(disk.PathOf("")));
+    }
+    if (start.ok()) job = std::move(continued);
+    if (start.ok() || !stored->false_start) return start;
+  }
+  const bool overwrite = flags.overwrite || stored;
+  if (!flags.resume_from.empty()) {
+    ASSIGN_OR_RETURN(Checkpoint other, Annotate(LoadOtherRun(flags, disk, job), "--resume-from"));
+    return StartingPoint{.origin = std::move(other), .overwrite = overwrite};
+  }
+  DefaultSlots(default_slots, job.file.job);
+  ASSIGN_OR_RETURN(Floats weights, InitialWeights(job.file, job.graph));
+  return StartingPoint{.origin = FromWeights(std::move(weights)), .overwrite = overwrite};
+}
+
+}  // namespace accrual

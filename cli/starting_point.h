@@ -1,0 +1,25 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+
+#include "cli/job_flags.h"
+#include "cli/serving_flags.h"
+#include "server/checkpoint_file.h"
+
+namespace accrual {
+
+// With neither, the folder's run is resumed.
+struct StartingPoint {
+  bool finished = false;
+  std::optional<Checkpoint> origin = {};  // Of a new run.
+  bool overwrite = false;                 // It replaces a run.
+};
+
+// Decides what the job does in its output folder, and changes nothing there. If the job has no
+// slots, it gets those of the run that it continues, or else `default_slots`.
+absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,
+                                                int default_slots, CheckedJob& job);
+
+}  // namespace accrual

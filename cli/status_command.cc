@@ -1,0 +1,126 @@
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <cmath>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "common/dial.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace accrual {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct Flags {
+  std::string address;
+  bool json = false;
+  double timeout = 10;
+};
+
+// As in "0-3, 6".
+std::string FormatSlots(const v1::JobStatus::Worker& worker) {
+  std::vector<std::string> runs;
+  for (int first = 0, end = 1; first < worker.slots_size(); first = end++) {
+    while (end < worker.slots_size() && worker.slots(end) == worker.slots(end - 1) + 1) ++end;
+    runs.push_back(absl::StrCat(worker.slots(first)));
+    if (end - first > 1) absl::StrAppend(&runs.back(), "-", worker.slots(end - 1));
+  }
+  return runs.empty() ? "-" : absl::StrJoin(runs, ", ");
+}
+
+std::string FormatWorkers(const v1::JobStatus& status) {
+  std::vector<std::vector<std::string>> rows = {
+      {"worker", "name", "lanes", "examples/s", "slots", "last contact"}};
+  for (const v1::JobStatus::Worker& worker : status.workers()) {
+    const double speed = worker.examples_per_second();
+    rows.push_back({absl::StrCat(worker.id()), Printable(worker.name()),
+                    worker.lanes() > 0 ? absl::StrCat(worker.lanes()) : "not ready",
+                    speed > 0 ? FormatCount(std::llround(speed)) : "-", FormatSlots(worker),
+                    absl::StrFormat("%.1fs ago", worker.seconds_since_contact())});
+  }
+  return status.workers().empty() ? "no workers\n" : FormatTable(rows);
+}
+
+std::string ToText(const v1::JobStatus& status) {
+  std::string text = absl::StrCat(Printable(status.name()), ": ", Printable(status.state()), "\n");
+  if (status.shard() > 0) {
+    return absl::StrCat(text, "shard ", status.shard(), " of ", status.shards(), ", at update ",
+                        FormatCount(status.updates()), "; shard 0 knows the rest\n");
+  }
+  if (status.has_checkpoint()) {
+    absl::StrAppendFormat(
+        &text, "epoch %d/%d, round %s/%s; %s updates, %s examples, %s examples/s\n", status.epoch(),
+        status.epochs(), FormatCount(status.round()), FormatCount(status.rounds()),
+        FormatCount(status.updates()), FormatCount(status.examples()),
+        FormatCount(std::llround(status.examples_per_second())));
+    absl::StrAppendFormat(&text, "staleness %.2f (max %d); %d shard(s), incarnation %d\n",
+                          status.staleness_mean(), status.staleness_max(), status.shards(),
+                          status.incarnation());
+    absl::StrAppend(&text, "last checkpoint: update ", FormatCount(status.checkpoint().updates()),
+                    ", ", FormatDuration(status.checkpoint().seconds_ago()), " ago\n");
+  }
+  if (!status.checkpoint_error().empty()) {
+    absl::StrAppend(&text, "the latest failed: ", Printable(status.checkpoint_error()), "\n");
+  }
+  return absl::StrCat(text, "\n", FormatWorkers(status));
+}
+
+// Protobuf's own JSON would put 64-bit numbers in quotes.
+Json ToJson(const v1::JobStatus& status) {
+  Json workers = Json::array();
+  for (const v1::JobStatus::Worker& worker : status.workers()) {
+    workers.push_back({{"id", worker.id()},
+                       {"name", worker.name()},
+                       {"lanes", worker.lanes()},
+                       {"examples_per_second", worker.examples_per_second()},
+                       {"slots", worker.slots()},
+                       {"seconds_since_contact", worker.seconds_since_contact()}});
+  }
+  const Json checkpoint = {{"updates", status.checkpoint().updates()},
+                           {"seconds_ago", status.checkpoint().seconds_ago()}};
+  return {{"name", status.name()},
+          {"state", status.state()},
+          {"shard", status.shard()},
+          {"shards", status.shards()},
+          {"incarnation", status.incarnation()},
+          {"updates", status.updates()},
+          {"epoch", status.epoch()},
+          {"epochs", status.epochs()},
+          {"round", status.round()},
+          {"rounds", status.rounds()},
+          {"examples", status.examples()},
+          {"examples_per_second", status.examples_per_second()},
+          {"staleness_mean", status.staleness_mean()},
+          {"staleness_max", status.staleness_max()},
+          {"checkpoint", status.has_checkpoint() ? checkpoint : Json()},
+          {"checkpoint_error",
+           status.checkpoint_error().empty() ? Json() : Json(status.checkpoint_error())},
+          {"workers", workers}};
+}
+
+absl::Status Run(const Flags& flags) {
+  ASSIGN_OR_RETURN(const v1::JobStatus status,
+                   FetchStatus(flags.address, std::chrono::duration<double>(flags.timeout)));
+  std::cout << (flags.json ? ToJson(status).dump() + "\n" : ToText(status));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Command AddStatus(CLI::App& app) {
+  const auto flags = std::make_shared<Flags>();
+  CLI::App* command = app.add_subcommand("status", "Shows what a running job is doing");
+  command->add_option("ADDRESS", flags->address, "The server's HOST:PORT")->required();
+  command->add_flag("--json", flags->json, "Prints one JSON object");
+  command->add_option("--connect-timeout", flags->timeout, "How long to wait for the answer")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e9).description(""))
+      ->capture_default_str();
+  return {command, [flags](Console&) { return Run(*flags); }};
+}
+
+}  // namespace accrual

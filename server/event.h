@@ -1,0 +1,90 @@
+// All that a server's state machine learns of the world, and all that it needs of it.
+#pragma once
+
+#include <absl/status/status.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "common/connection.h"
+#include "common/disk.h"
+#include "proto/status.pb.h"
+#include "server/link.h"
+
+namespace accrual {
+namespace event {
+
+// A message that is more than a heartbeat or a chunk.
+struct Received {
+  std::shared_ptr<Link> link;
+  v1::ClientMessage message;
+  // With a trailer: all of the chunks that came before it, or nothing if there were none.
+  Floats contribution = {};
+  // The stream is not read while this lives, so no peer can flood the server.
+  std::shared_ptr<void> receipt = nullptr;
+};
+
+struct Left {
+  std::shared_ptr<Link> link;
+  absl::Status reason = absl::OkStatus();  // OK if the peer hung up, or was lost.
+};
+
+// These three are about a follower's stream to shard 0.
+struct Linked {
+  std::shared_ptr<Connection> leader;
+};
+struct Ordered {
+  v1::Order order;
+};
+struct Unlinked {
+  absl::Status reason;
+  bool for_good = false;
+};
+
+// A checkpoint file has been written, or could not be.
+struct Saved {
+  std::string file;
+  absl::Status status;
+};
+
+// The answer is sent once this is gone.
+struct Asked {
+  std::shared_ptr<v1::JobStatus> answer;
+};
+
+struct Tick {};
+struct Interrupt {};
+
+}  // namespace event
+
+using Event = std::variant<event::Tick, event::Received, event::Left, event::Linked, event::Ordered,
+                           event::Unlinked, event::Saved, event::Asked, event::Interrupt>;
+
+inline constexpr double kTickSeconds = 0.05;
+
+// Seconds on a steady clock, since the server started.
+using Clock = std::function<double()>;
+
+struct Surroundings {
+  using Task = std::function<std::optional<Event>()>;
+
+  Disk& disk;
+  Clock clock;
+  // Runs tasks in order, off the machine's thread. What one returns comes back as an event.
+  std::function<void(Task)> background;
+};
+
+// The state machine of one server process. It takes events one at a time, and knows no gRPC.
+class Machine {
+ public:
+  virtual ~Machine() = default;
+
+  virtual void Handle(Event event) = 0;
+  // Set once the process should end; kCancelled if it was interrupted.
+  virtual const std::optional<absl::Status>& outcome() const = 0;
+};
+
+}  // namespace accrual

@@ -1,0 +1,83 @@
+#include "server/keeper.h"
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/strip.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "common/text.h"
+
+namespace accrual {
+namespace {
+
+CheckpointId IdOf(std::string_view file) {
+  return CheckpointName::Parse(file).value_or(CheckpointName{}).id;
+}
+
+// Shard 0 also removes what was gathered from another number of shards.
+absl::Status RemoveOld(Disk& disk, const v1::Order::Prune& order, int shard, int shards) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));
+  std::set<CheckpointId> keep;
+  for (const std::string& file : order.keep()) keep.insert(IdOf(file));
+  for (const std::string& file : files) {
+    const std::optional<CheckpointName> name =
+        CheckpointName::Parse(absl::StripSuffix(file, kPartialSuffix));
+    if (!name || name->id > IdOf(order.through())) continue;
+    const bool own = name->shard == shard || (shard == 0 && name->shards != shards);
+    if (own && (!keep.contains(name->id) || file.ends_with(kPartialSuffix))) {
+      RETURN_IF_ERROR(disk.Remove(absl::StrCat(kCheckpointFolder, "/", file)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Keeper::Keeper(const Surroundings& surroundings, int shard, int shards)
+    : surroundings_(surroundings), shard_(shard), shards_(shards), store_(surroundings.disk) {
+  const absl::StatusOr<Bytes> text = surroundings.disk.Read(IncarnationFile());
+  if (!text.ok() || !absl::SimpleAtoi(text->view, &incarnation_)) incarnation_ = 0;
+}
+
+absl::StatusOr<v1::Holdings> Keeper::Holdings() const {
+  ASSIGN_OR_RETURN(const CheckpointNames all, store_.ListAll());
+  ASSIGN_OR_RETURN(const CheckpointNames usable, store_.ListUsable());
+  v1::Holdings holdings;
+  holdings.set_incarnation(incarnation_);
+  for (const CheckpointName& name : all) {
+    if (shard_ > 0 && name.shard != shard_) continue;
+    holdings.set_incarnation(std::max(holdings.incarnation(), name.id.incarnation));
+    if (usable.contains(name)) holdings.add_files(name.file());
+  }
+  return holdings;
+}
+
+void Keeper::Enter(int64_t incarnation) {
+  incarnation_ = incarnation;
+  const absl::Status status =
+      surroundings_.disk.Write(IncarnationFile(), {absl::StrCat(incarnation, "\n")});
+  if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
+}
+
+void Keeper::Save(Checkpoint checkpoint) const {
+  surroundings_.background([&disk = surroundings_.disk, checkpoint = std::move(checkpoint)] {
+    return event::Saved{CheckpointName::Of(checkpoint.manifest).file(),
+                        WriteCheckpoint(disk, checkpoint)};
+  });
+}
+
+void Keeper::Prune(const v1::Order::Prune& order) const {
+  surroundings_.background([&disk = surroundings_.disk, order, shard = shard_, shards = shards_] {
+    const absl::Status status = RemoveOld(disk, order, shard, shards);
+    if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
+    return std::nullopt;
+  });
+}
+
+std::string Keeper::IncarnationFile() const {
+  return absl::StrCat(kCheckpointFolder, "/incarnation.", shard_);
+}
+
+}  // namespace accrual

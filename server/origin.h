@@ -1,0 +1,25 @@
+// A run's first checkpoint. Shard 0 writes it whole, so a start is just a recovery from it.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "server/checkpoint_file.h"
+
+namespace accrual {
+
+// What a new run starts from: the job's initial weights.
+Checkpoint FromWeights(Floats weights);
+
+// Fails unless the job can go on from `other`, a whole checkpoint of another run.
+absl::Status CheckCanResumeFrom(const Checkpoint& other, const v1::Job& job,
+                                const v1::Graph& graph);
+
+// Makes either into a checkpoint of this job on this worker's data. It keeps as much of another
+// run's position and optimizer as still has a meaning, and logs what it does not.
+Checkpoint MakeOrigin(Checkpoint source, const v1::Job& job, const v1::Graph& graph,
+                      const v1::Ready& first);
+
+// Says what raising the epochs since the checkpoint does to the schedule, and notes it.
+void NoteRaisedEpochs(const v1::Job& job, v1::Manifest& manifest);
+
+}  // namespace accrual

@@ -1,0 +1,87 @@
+#include "server/runner.h"
+
+#include "common/status.h"
+
+namespace accrual {
+namespace {
+
+using std::chrono::steady_clock;
+
+steady_clock::time_point In(std::chrono::duration<double> time) {
+  return steady_clock::now() + duration_cast<steady_clock::duration>(time);
+}
+
+}  // namespace
+
+Runner::Runner(Disk& disk, Mailbox<Event>& events)
+    : events_(events),
+      surroundings_{disk,
+                    [start = steady_clock::now()] {
+                      return std::chrono::duration<double>(steady_clock::now() - start).count();
+                    },
+                    [this](Surroundings::Task task) { tasks_.Push(std::move(task)); }},
+      background_([this] {
+        while (const Surroundings::Task task = tasks_.Pop().value_or(nullptr)) {
+          if (std::optional<Event> event = task()) events_.Push(*std::move(event));
+        }
+      }) {}
+
+Runner::~Runner() {
+  events_.Close();
+  tasks_.Push(nullptr);
+}
+
+absl::StatusOr<int> Runner::Listen(const Address& address, double lease_seconds) {
+  ASSIGN_OR_RETURN(listener_, accrual::Listen(address, lease_seconds, events_));
+  return listener_->port();
+}
+
+void Runner::Follow(Redialer redialer) {
+  uplink_ = std::jthread([this, redialer = std::move(redialer)](
+                             const std::stop_token& stop) mutable { KeepLinked(redialer, stop); });
+}
+
+void Runner::KeepLinked(Redialer& redialer, const std::stop_token& stop) {
+  while (true) {
+    absl::StatusOr<std::unique_ptr<Connection>> dialled = redialer.Next(stop);
+    if (!dialled.ok()) {
+      events_.Push(event::Unlinked{dialled.status(), /*for_good=*/true});
+      return;
+    }
+    const std::shared_ptr<Connection> leader = *std::move(dialled);
+    const std::stop_callback cancel(stop, [&] { leader->Cancel(); });
+    events_.Push(event::Linked{leader});
+    bool accepted = false;
+    for (v1::ServerMessage message; leader->Receive(message); message.Clear()) {
+      accepted = true;
+      if (message.has_order()) events_.Push(event::Ordered{std::move(*message.mutable_order())});
+    }
+    const absl::Status end = leader->Finish();
+    events_.Push(event::Unlinked{end});
+    if (!IsLoss(end)) return;
+    if (accepted) redialer.Renew();
+  }
+}
+
+absl::Status Runner::Run(Machine& machine, std::chrono::duration<double> linger) {
+  for (auto tick = steady_clock::now(); !machine.outcome();) {
+    if (steady_clock::now() >= tick) {
+      machine.Handle(event::Tick{});
+      tick = In(std::chrono::duration<double>(kTickSeconds));
+    } else if (std::optional<Event> event = events_.PopUntil(tick)) {
+      machine.Handle(*std::move(event));
+    }
+  }
+  absl::Status outcome = machine.outcome().value_or(absl::OkStatus());
+  const bool tell = !absl::IsCancelled(outcome) && !absl::IsInvalidArgument(outcome);
+  const auto until = tell ? In(linger) : steady_clock::now();
+  while (steady_clock::now() < until) {
+    std::optional<Event> late = events_.PopUntil(until);
+    if (!late || std::holds_alternative<event::Interrupt>(*late)) break;
+    machine.Handle(*std::move(late));
+  }
+  for (Event& late : events_.Close()) machine.Handle(std::move(late));
+  return outcome;
+}
+
+}  // namespace accrual

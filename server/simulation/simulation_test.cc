@@ -1,0 +1,114 @@
+// Drives the real servers through seeded schedules of faults. SIMULATION_SEED=N runs one alone,
+// with the servers' log.
+
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_join.h>
+#include <spdlog/spdlog.h>
+
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "common/testing.h"
+#include "server/checkpoint_store.h"
+#include "server/run_folder.h"
+#include "server/simulation/cluster.h"
+
+namespace accrual::simulation {
+namespace {
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr int kSchedules = 400;
+#else
+constexpr int kSchedules = 10'000;
+#endif
+constexpr int kParts = 2;
+constexpr int kJobs = 200;
+// After the last fault, in simulated seconds.
+constexpr double kTimeToFinish = 60;
+
+// A job, and what it does on one shard and one worker with no faults.
+struct Reference {
+  explicit Reference(uint64_t seed) : job(seed) {
+    World world(seed);
+    Cluster cluster(world, job, 1, false);
+    cluster.AddWorker();
+    EXPECT_TRUE(cluster.RunUntil(kTimeToFinish));
+    model = ValueOf(cluster.leader_disk().Read(kModelFile));
+  }
+
+  ToyJob job;
+  Bytes model;
+};
+
+void CheckCounts(std::string_view model) {
+  std::array<float, size_t{ToyJob::kTensors} * ToyJob::kTensorSize> weights{};
+  std::memcpy(weights.data(), model.data() + model.size() - sizeof(weights), sizeof(weights));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    ASSERT_EQ(weights[i], i % ToyJob::kTensorSize < ToyJob::kRows ? 2 : 0) << "element " << i;
+  }
+}
+
+void CheckReports(const MemoryDisk& disk) {
+  const auto summary = nlohmann::json::parse(ValueOf(disk.Read(kSummaryFile)).view);
+  EXPECT_EQ(summary["examples"], 2 * ToyJob::kRows);
+  EXPECT_EQ(summary["epochs"], 2);
+  EXPECT_EQ(summary["train_loss"], 1) << "each row adds 1 to the loss";
+  EXPECT_TRUE(summary["validation_loss"] == 1 || summary["validation_loss"].is_null());
+  const Bytes metrics = ValueOf(disk.Read(kMetricsFile));
+  for (const char* once :
+       {R"("event":"start")", R"("epoch":1,)", R"("epoch":2,)", R"("event":"end")"}) {
+    EXPECT_EQ(metrics.view.find(once), metrics.view.rfind(once)) << once << " in " << metrics.view;
+  }
+}
+
+// Returns the number of incarnations.
+int64_t RunSchedule(int seed, const Reference& reference) {
+  World world(seed);
+  const ToyJob& job = reference.job;
+  const int shards = 1 + world.Below(3);
+  SCOPED_TRACE(absl::StrCat("SIMULATION_SEED=", seed, ": ", shards, " shard(s), ",
+                            absl::StrJoin(job.settings, " ")));
+  Cluster cluster(world, job, shards, /*shared_disk=*/world.Below(2) == 0);
+  for (int i = world.Below(3); i >= 0; --i) cluster.AddWorker();
+  double time = 0;
+  for (int i = world.Below(12); i >= 0; --i) {
+    time += world.Between(0, world.Below(4) == 0 ? 0.01 : 0.3);
+    world.At(time, nullptr, [&] { cluster.InjectFault(); });
+  }
+  world.At(time, nullptr, [&] { cluster.AddWorker(); });  // No fault can strike this one.
+  EXPECT_TRUE(cluster.RunUntil(time + kTimeToFinish)) << "the job does not end";
+  if (testing::Test::HasFailure()) return 0;
+
+  const MemoryDisk& disk = cluster.leader_disk();
+  const Bytes model = ValueOf(disk.Read(kModelFile));
+  if (job.counts) CheckCounts(model.view);
+  if (job.job.training().consistency() == v1::Training::BSP) {
+    EXPECT_TRUE(model.view == reference.model.view) << "the faults changed the model";
+  }
+  CheckReports(disk);
+  return ValueOf(CheckpointStore(disk).ListAll()).rbegin()->id.incarnation;
+}
+
+// In parts, which Bazel runs side by side.
+class SimulationTest : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Parts, SimulationTest, testing::Range(0, kParts));
+
+TEST_P(SimulationTest, NoScheduleOfFaultsLosesAnything) {
+  const char* chosen = std::getenv("SIMULATION_SEED");
+  int first = GetParam() * kSchedules / kParts;
+  ASSERT_TRUE(chosen == nullptr || absl::SimpleAtoi(chosen, &first));
+  const int count = chosen == nullptr ? kSchedules / kParts : 1;
+  if (chosen == nullptr) spdlog::set_level(spdlog::level::off);
+  std::map<int, Reference> references;
+  int rolled_back = 0;
+  for (int seed = first; seed < first + count && !HasFailure(); ++seed) {
+    const Reference& reference = references.try_emplace(seed % kJobs, seed % kJobs).first->second;
+    if (RunSchedule(seed, reference) > 1) ++rolled_back;
+  }
+  if (!HasFailure()) {
+    EXPECT_GE(rolled_back, count / 2) << "the faults come too late to matter";
+  }
+}
+
+}  // namespace
+}  // namespace accrual::simulation

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "server/arrivals.h"
+#include "server/checkpointer.h"
+#include "server/recorder.h"
+#include "server/roster.h"
+#include "server/sharded_model.h"
+
+namespace accrual {
+
+// One incarnation of a job: from a checkpoint until the job ends, halts, or loses a shard. It takes
+// answers to the model, and leases to the workers.
+class Training {
+ public:
+  // All of these must outlive it.
+  struct Context {
+    const v1::Job& job;
+    const v1::Graph& graph;
+    const Surroundings& surroundings;
+    const Keeper& keeper;
+    Roster& roster;
+    const Followers& followers;
+    Recorder::ProgressCallback on_progress;
+  };
+  using Fault = std::pair<WorkerId, absl::Status>;
+
+  // `own` is shard 0's part of the checkpoint, under the new incarnation.
+  Training(const Context& context, Checkpoint own, std::vector<v1::Shard> shards,
+           std::vector<CheckpointId> kept);
+
+  uint64_t run() const { return manifest_.run(); }
+  int64_t incarnation() const { return manifest_.incarnation(); }
+  int64_t version() const { return model_.own().position().version(); }
+  int workers() const { return scheduler_.workers(); }
+  Recorder& recorder() { return recorder_; }
+
+  // These only take note. Advance acts.
+  void AddWorker(WorkerId id, int lanes);
+  void RemoveWorker(WorkerId id, const absl::Status& reason);
+  void OnFailure(WorkerId id, std::string_view reason);
+  void OnSaved(std::string_view file, const std::string& error);
+  void OnTick() { ticked_ = true; }
+  // These two return a fault of the sender's.
+  absl::Status OnTrailer(WorkerId id, const v1::Trailer& trailer, Floats part);
+  absl::Status OnReport(int shard, const v1::Report& report);
+
+  // Nothing is leased before this.
+  void Open() { open_ = true; }
+  // Stops where it is and writes a checkpoint, unless only the end is left to write.
+  void Halt() { halting_ = true; }
+
+  // Does all that can be done now. Returns a failure of the job.
+  absl::Status Advance();
+  // The workers that should go, and why.
+  std::vector<Fault> TakeFaults() { return std::exchange(faults_, {}); }
+  bool halted() const { return halted_; }
+  // The whole weights, once the job has finished.
+  const Floats& result() const { return result_; }
+
+  void Describe(v1::JobStatus& status) const;
+
+ private:
+  int64_t saved_version() const { return checkpointer_.saved_version(); }
+  double now() const { return context_.surroundings.clock(); }
+  absl::StatusOr<Grant> FindGrant(WorkerId id, int64_t lease) const;
+  absl::Status OnStaged(int shard, const v1::Report::Staged& staged);
+
+  void Take(Arrival arrival);
+  void Retry(const Grant& grant, const Arrival& arrival);
+  void Book();
+  void EndEpoch();
+  void Dispatch();
+  void Send(const std::vector<Grant>& grants);
+  void WindUp();
+  Checkpointer::Mark mark() const;
+  void BeginCheckpoint();
+  std::string Where(const Grant& grant) const;
+  absl::Status Diverged(const Grant& grant, std::string_view symptom) const;
+
+  const Context context_;
+  const v1::Manifest manifest_;  // What all of its checkpoints share.
+  const int64_t validation_rows_;
+  const Plan plan_;
+  ShardedModel model_;
+  Recorder recorder_;
+  Scheduler scheduler_;
+  Arrivals arrivals_;
+  Checkpointer checkpointer_;
+
+  // By round: of contributions that the weights do not include yet, and so no checkpoint may.
+  std::map<int64_t, v1::Score> unbooked_;
+  // While an epoch is trained and has not ended: the score of each validation slice.
+  std::optional<std::vector<v1::Score>> slices_;
+  Grant last_added_;
+  std::vector<Fault> faults_;
+  absl::Status failure_;
+  bool open_ = false;
+  bool ticked_ = false;
+  bool halting_ = false;
+  bool last_checkpoint_begun_ = false;
+  bool halted_ = false;
+  Floats result_;
+};
+
+}  // namespace accrual
