@@ -1,6 +1,7 @@
 #include <absl/log/initialize.h>
 #include <malloc.h>
 
+#include <csignal>
 #include <iostream>
 
 #include "cli/command.h"
@@ -53,6 +54,7 @@ absl::Status Run(int argc, char** argv, Console& console) {
 
 int Main(int argc, char** argv) {
   KeepFreedMemory();
+  std::signal(SIGXFSZ, SIG_IGN);  // So that `ulimit -f` is reported like a full disk.
   absl::InitializeLog();
   Console console;
   absl::Status status;

@@ -140,7 +140,7 @@ absl::Status Lead(const Flags& flags, const Address& address, CheckedJob& job, R
        .worker_timeout = flags.worker_timeout,
        .origin = std::move(start.origin),
        .new_run = absl::Uniform<uint64_t>(absl::BitGen()) | 1,
-       .overwrite = start.overwrite,
+       .overwrite = flags.serving.overwrite,
        .finished = start.finished,
        .on_started = [&] { tell(kStartedNews); },
        .on_progress = [&](const Progress& progress) { console.ShowProgress(progress); }});

@@ -7,7 +7,12 @@
 
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <csignal>
+#include <cstdlib>
+#include <optional>
+
+#include "cli/exit_code.h"
 
 namespace accrual {
 
@@ -29,8 +34,16 @@ StopWatcher::StopWatcher(std::function<void()> on_stop)
       wake_(eventfd(0, EFD_CLOEXEC)),
       thread_([this, on_stop = std::move(on_stop)] {
         std::array<pollfd, 2> watched = {{{signals_.get(), POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
-        TEMP_FAILURE_RETRY(poll(watched.data(), watched.size(), -1));
-        if (watched[0].revents != 0) on_stop();
+        std::optional<std::chrono::steady_clock::time_point> first;
+        for (signalfd_siginfo signal;
+             TEMP_FAILURE_RETRY(poll(watched.data(), watched.size(), -1)) > 0 &&
+             read(signals_.get(), &signal, sizeof(signal)) > 0;) {
+          const auto now = std::chrono::steady_clock::now();
+          if (first && now > *first + std::chrono::seconds(1)) std::_Exit(kExitInterrupted);
+          if (first) continue;
+          first = now;
+          on_stop();
+        }
       }) {}
 
 StopWatcher::~StopWatcher() {

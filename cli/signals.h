@@ -11,8 +11,8 @@ namespace accrual {
 // those that it starts later, and returns a descriptor that is readable once one has come.
 FileDescriptor CatchStopSignals();
 
-// Calls `on_stop`, on a thread of its own, at the first of those signals. Create it before any
-// other thread.
+// Calls `on_stop`, on a thread of its own, at the first of those signals. Another, a second or more
+// later, ends the process at once. Create it before any other thread.
 class StopWatcher {
  public:
   explicit StopWatcher(std::function<void()> on_stop);

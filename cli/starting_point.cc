@@ -78,26 +78,21 @@ absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& o
 absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,
                                                 int default_slots, CheckedJob& job) {
   RETURN_IF_ERROR(CheckNoOwnFiles(disk));
-  ASSIGN_OR_RETURN(const std::optional<StoredRun> stored,
-                   flags.overwrite ? std::optional<StoredRun>() : FindStoredRun(disk));
-  if (stored) {
-    CheckedJob continued = job;
-    absl::StatusOr<StartingPoint> start = Continue(disk, *stored, continued);
-    if (start.ok() && !flags.resume_from.empty()) {
-      spdlog::info("{} has a run of its own by now, which goes before --resume-from",
+  if (!flags.overwrite) {
+    ASSIGN_OR_RETURN(const std::optional<StoredRun> stored, FindStoredRun(disk));
+    if (stored && !flags.resume_from.empty()) {
+      spdlog::warn("{} has a run of its own, which goes before --resume-from",
                    Printable(disk.PathOf("")));
     }
-    if (start.ok()) job = std::move(continued);
-    if (start.ok() || !stored->false_start) return start;
+    if (stored) return Continue(disk, *stored, job);
   }
-  const bool overwrite = flags.overwrite || stored;
   if (!flags.resume_from.empty()) {
     ASSIGN_OR_RETURN(Checkpoint other, Annotate(LoadOtherRun(flags, disk, job), "--resume-from"));
-    return StartingPoint{.origin = std::move(other), .overwrite = overwrite};
+    return StartingPoint{.origin = std::move(other)};
   }
   DefaultSlots(default_slots, job.file.job);
   ASSIGN_OR_RETURN(Floats weights, InitialWeights(job.file, job.graph));
-  return StartingPoint{.origin = FromWeights(std::move(weights)), .overwrite = overwrite};
+  return StartingPoint{.origin = FromWeights(std::move(weights))};
 }
 
 }  // namespace accrual

@@ -14,7 +14,6 @@ namespace accrual {
 struct StartingPoint {
   bool finished = false;
   std::optional<Checkpoint> origin = {};  // Of a new run.
-  bool overwrite = false;                 // It replaces a run.
 };
 
 // Decides what the job does in its output folder, and changes nothing there. If the job has no

@@ -21,7 +21,6 @@
 #include "cli/server_news.h"
 #include "cli/signals.h"
 #include "common/status.h"
-#include "server/coordinator.h"
 #include "server/run_folder.h"
 
 namespace accrual {
@@ -84,7 +83,7 @@ class Supervisor {
     const int result = leader().result();
     if (result == kExitDone) return absl::OkStatus();
     if (stop_) return *stop_;
-    if (result == kExitInterrupted) return absl::CancelledError(kInterrupted);
+    if (result == kExitInterrupted) return Interrupted();
     return StatusOfExitCode(result);
   }
 
@@ -126,7 +125,7 @@ class Supervisor {
     if (stop_ && std::chrono::steady_clock::now() > stopped_at_ + std::chrono::seconds(1)) {
       leader().Signal(SIGKILL);
     }
-    Stop(absl::CancelledError(kInterrupted));
+    Stop(Interrupted());
   }
 
   void OnNews() {
@@ -157,7 +156,10 @@ class Supervisor {
     Child& child = members_[index].child;
     Relay(child);
     if (child.running() || child.result() == kExitDone || stop_) return;
-    if (child.result() == kExitBadInput) return Stop(StatusOfExitCode(kExitBadInput));
+    // The job and its data were good for the worker that this one replaced, but its GPU may not be.
+    if (child.result() == kExitBadInput && (IsServer(index) || members_[index].restarts == 0)) {
+      return Stop(StatusOfExitCode(kExitBadInput));
+    }
     Replace(index);
   }
 

@@ -15,6 +15,11 @@ bool HasAllShards(const CheckpointNames& names, const CheckpointName& any) {
                              [&](int shard) { return names.contains(any.OfShard(shard)); });
 }
 
+void WarnOfIncomplete(const CheckpointName& name) {
+  spdlog::warn("not every shard has a good file of update {}; looking for an earlier checkpoint",
+               FormatCount(name.id.version));
+}
+
 absl::StatusOr<CheckpointNames> CheckpointStore::ListAll() const {
   ASSIGN_OR_RETURN(const std::vector<std::string> files, disk_.List(kCheckpointFolder));
   CheckpointNames names;
@@ -79,7 +84,11 @@ absl::StatusOr<Checkpoint> CheckpointStore::LoadNewestWhole() {
   RETURN_IF_ERROR(CheckGathered());
   ASSIGN_OR_RETURN(const CheckpointNames names, ListUsable());
   for (const CheckpointName& name : std::views::reverse(names)) {
-    if (name.shard > 0 || !HasAllShards(names, name)) continue;
+    if (name.shard > 0) continue;
+    if (!HasAllShards(names, name)) {
+      WarnOfIncomplete(name);
+      continue;
+    }
     absl::StatusOr<Checkpoint> whole = LoadWhole(name);
     if (!absl::IsDataLoss(whole.status())) return whole;
   }
@@ -100,12 +109,15 @@ absl::Status CheckpointStore::CheckGathered() const {
   ASSIGN_OR_RETURN(const CheckpointNames names, ListAll());
   if (names.empty()) return absl::OkStatus();
   const CheckpointName newest = *names.rbegin();
+  // A kill may have kept a shard from writing the newest.
+  const auto older = names.lower_bound({newest.id, 0, 0});
+  const CheckpointName previous{older == names.begin() ? newest.id : std::prev(older)->id,
+                                newest.shards};
   for (int shard = 0; shard < newest.shards; ++shard) {
-    if (std::ranges::none_of(names, [&](const CheckpointName& name) {
-          return name.shards == newest.shards && name.shard == shard;
-        })) {
-      return BadInput(disk_.PathOf(kCheckpointFolder), " has no file of shard ", shard, " of ",
-                      newest.shards, ", such as ", newest.OfShard(shard).file(),
+    if (!disk_.Has(LockFile(shard)) && !names.contains(newest.OfShard(shard)) &&
+        !names.contains(previous.OfShard(shard))) {
+      return BadInput(disk_.PathOf(kCheckpointFolder), " has no recent file of shard ", shard,
+                      " of ", newest.shards, ", such as ", newest.OfShard(shard).file(),
                       "; copy every shard's checkpoint files into it, or resume on ", newest.shards,
                       " servers");
     }
@@ -114,8 +126,9 @@ absl::Status CheckpointStore::CheckGathered() const {
 }
 
 absl::Status CheckpointStore::NoneIsGood() const {
-  return BadInput(disk_.PathOf(kCheckpointFolder), " holds no checkpoint that is whole and good; ",
-                  "restore one from a copy, or train from the start with --overwrite");
+  return BadInput(
+      disk_.PathOf(kCheckpointFolder), " holds no checkpoint that is whole and good; ",
+      "restore one from a copy, or else the job must be trained again, with --overwrite");
 }
 
 }  // namespace accrual

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/strings/str_cat.h>
 
 #include <set>
 #include <string>
@@ -8,6 +9,9 @@
 #include "server/checkpoint_file.h"
 
 namespace accrual {
+
+// In the output folder. Only a shard that has served from the folder has one there.
+inline std::string LockFile(int shard) { return absl::StrCat(".lock.", shard); }
 
 using CheckpointNames = std::set<CheckpointName>;
 
@@ -32,8 +36,8 @@ class CheckpointStore {
   // Of the newest file of shard 0 whose manifest is good, if there is one.
   absl::StatusOr<std::optional<v1::Manifest>> NewestManifest() const;
 
-  // Fails if the newest checkpoint has shards of which the folder holds no file at all. Going back
-  // to an older one would then throw work away that only lies elsewhere.
+  // Fails if a shard wrote its files elsewhere, and the folder has neither of its two newest. Going
+  // back to an older checkpoint would then throw work away.
   absl::Status CheckGathered() const;
   // The error for a folder with nothing to go on from.
   absl::Status NoneIsGood() const;
@@ -46,5 +50,7 @@ class CheckpointStore {
 };
 
 bool HasAllShards(const CheckpointNames& names, const CheckpointName& any);
+
+void WarnOfIncomplete(const CheckpointName& name);
 
 }  // namespace accrual

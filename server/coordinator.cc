@@ -61,7 +61,7 @@ void Coordinator::Handle(Event event) {
                    training_->OnSaved(saved.file, std::string(saved.status.message()));
                  },
                  [&](event::Tick&) { OnTick(); },
-                 [&](event::Interrupt&) { Stop(absl::CancelledError(kInterrupted)); },
+                 [&](event::Interrupt&) { Stop(Interrupted()); },
                  [](auto&) {},
              },
              event);
@@ -123,10 +123,13 @@ absl::Status Coordinator::OnWorker(WorkerId id, event::Received& received) {
   return absl::UnavailableError("it failed: " + reason);
 }
 
-absl::Status Coordinator::Seat(WorkerId id, Roster::Peer& peer) {
-  if (!peer.ready) return absl::OkStatus();
+absl::Status Coordinator::CheckWorker(const Roster::Peer& peer) {
   if (peer.run != 0 && peer.run != training_->run()) return LostState();
-  RETURN_IF_ERROR(Admit(job_, *peer.ready, training_->recorder().record()));
+  return Admit(job_, peer.ready.value_or(v1::Ready()), training_->recorder().record());
+}
+
+absl::Status Coordinator::Seat(WorkerId id, Roster::Peer& peer) {
+  RETURN_IF_ERROR(CheckWorker(peer));
   v1::ServerMessage message;
   v1::Seat& seat = *message.mutable_seat();
   seat.set_run(training_->run());
@@ -270,7 +273,8 @@ absl::Status Coordinator::Start() {
     RETURN_IF_ERROR(
         WriteOrigin(*std::move(origin), first->second.ready.value_or(v1::Ready()), incarnation));
   }
-  return Resume(incarnation, /*fresh=*/origin.has_value());
+  fresh_ = origin.has_value();
+  return Resume(incarnation);
 }
 
 absl::Status Coordinator::WriteOrigin(Checkpoint source, const v1::Ready& first,
@@ -282,21 +286,23 @@ absl::Status Coordinator::WriteOrigin(Checkpoint source, const v1::Ready& first,
   return WriteCheckpoint(surroundings_.disk, std::move(origin));
 }
 
-absl::Status Coordinator::Resume(int64_t incarnation, bool fresh) {
-  ASSIGN_OR_RETURN(std::optional<Recovery> recovery, Recover(keeper_.store(), followers_));
+absl::Status Coordinator::Resume(int64_t incarnation) {
+  ASSIGN_OR_RETURN(std::optional<Recovery> recovery,
+                   Recover(keeper_.store(), followers_, options_.overwrite && !started_));
   if (!recovery) return absl::OkStatus();
   v1::Manifest manifest = recovery->checkpoint.manifest;
-  if (!fresh) {
+  if (!fresh_) {
     RETURN_IF_ERROR(CheckSameJob(surroundings_.disk, manifest.job(), job_));
-    spdlog::info("resuming from the checkpoint of update {}",
-                 FormatCount(recovery->name.id.version));
+    
     for (const auto& [index, member] : followers_.members()) {
       if (member.offer.holdings().incarnation() > 0) continue;
       spdlog::warn("shard {} has no state of its own, and gets it from shard 0's files", index);
     }
     NoteRaisedEpochs(job_, manifest);
   }
-  keeper_.Enter(incarnation);
+  epochs_before_ = manifest.job().training().epochs();
+  job_changed_ = HoldsOtherText(surroundings_.disk, job_);
+  keeper_.Enter(manifest.run(), incarnation);
   manifest.set_incarnation(incarnation);
 
   v1::Order::Start start;
@@ -320,16 +326,31 @@ absl::Status Coordinator::Resume(int64_t incarnation, bool fresh) {
 }
 
 absl::Status Coordinator::Launch() {
-  RETURN_IF_ERROR(ReopenFolder(surroundings_.disk, job_));
+  // A job with the wrong paths must leave the folder as it was.
+  if (job_changed_ &&
+      !ForEachReady([&](WorkerId, Roster::Peer& peer) { return CheckWorker(peer); })) {
+    return absl::OkStatus();
+  }
+  RETURN_IF_ERROR(ReopenFolder(surroundings_.disk, job_, epochs_before_));
+  if (!fresh_) spdlog::info("resuming from the checkpoint of update {}", FormatCount(training_->version()));
   training_->recorder().Begin(training_->incarnation());
   phase_ = Phase::kRunning;
   launched_ = true;
+  ForEachReady([&](WorkerId id, Roster::Peer& peer) { return Seat(id, peer); });
+  return absl::OkStatus();
+}
+
+bool Coordinator::ForEachReady(const std::function<absl::Status(WorkerId, Roster::Peer&)>& step) {
   std::vector<Training::Fault> refused;
+  bool any = false;
   for (auto& [id, peer] : roster_.peers()) {
-    if (const absl::Status fault = Seat(id, peer); !fault.ok()) refused.emplace_back(id, fault);
+    if (!peer.ready) continue;
+    const absl::Status fault = step(id, peer);
+    if (!fault.ok()) refused.emplace_back(id, fault);
+    any |= fault.ok();
   }
   for (const auto& [id, fault] : refused) Drop(id, fault);
-  return absl::OkStatus();
+  return any;
 }
 
 absl::Status Coordinator::Train() {
@@ -393,7 +414,7 @@ std::string Coordinator::State() const {
     }
     return "waiting for shard(s) " + absl::StrJoin(missing, ", ");
   }
-  if (phase_ == Phase::kStarting) return "loading a checkpoint";
+  if (phase_ == Phase::kStarting && !job_changed_) return "loading a checkpoint";
   if (stop_) return "stopping";
   return phase_ == Phase::kRunning && started_ && training_->workers() > 0 ? "training"
                                                                            : "waiting for workers";

@@ -14,8 +14,6 @@
 
 namespace accrual {
 
-inline constexpr std::string_view kInterrupted = "interrupted; the same command resumes the job";
-
 struct CoordinatorOptions {
   int shards = 1;
   int min_workers = 1;  // For a job's first round; later any number will do.
@@ -63,7 +61,10 @@ class Coordinator : public Machine {
   void Part(Link& link, const absl::Status& reason);
 
   WorkerId Welcome(const std::shared_ptr<Link>& link, const v1::Hello& hello);
+  absl::Status CheckWorker(const Roster::Peer& peer);
   absl::Status Seat(WorkerId id, Roster::Peer& peer);
+  // Drops those for whom `step` fails, and returns whether any is left.
+  bool ForEachReady(const std::function<absl::Status(WorkerId, Roster::Peer&)>& step);
   void CountStream(WorkerId id, Roster::Peer& peer);
   void Drop(WorkerId id, const absl::Status& reason);
 
@@ -71,7 +72,7 @@ class Coordinator : public Machine {
   absl::Status Advance();
   absl::Status Start();
   absl::Status WriteOrigin(Checkpoint source, const v1::Ready& first, int64_t incarnation);
-  absl::Status Resume(int64_t incarnation, bool fresh);
+  absl::Status Resume(int64_t incarnation);
   absl::Status Launch();
   absl::Status Train();
 
@@ -95,7 +96,10 @@ class Coordinator : public Machine {
   Phase phase_ = Phase::kWaiting;
   // After a rollback it only serves for the status and the summary.
   std::unique_ptr<Training> training_;
-  bool launched_ = false;  // Whether training_ has ever run.
+  bool fresh_ = false;  // Whether training_ is a new run's first.
+  bool launched_ = false;     // Whether training_ has ever run.
+  bool job_changed_ = false;  // Since the folder's job.yaml was written.
+  int epochs_before_ = 0;     // Of the job in the checkpoint.
   bool started_ = false;
   double had_followers_at_;
   double had_workers_at_;

@@ -23,14 +23,13 @@ struct FakeLink : Link {
   void Close(const absl::Status& reason) override {
     if (!std::exchange(closed, true)) status = reason;
   }
-  int64_t received() const override { return frozen ? beats : ++beats; }
+  bool TakeHeard() override { return !frozen; }
 
   std::deque<v1::Lease> leases;
   std::vector<float> weights_sent;
   bool closed = false;
   absl::Status status;
   bool frozen = false;
-  mutable int64_t beats = 0;
 };
 
 // A model of one weight, and 128 rows: one round an epoch.

@@ -20,7 +20,7 @@ constexpr size_t kSquaresInReport = size_t{1} << 18;  // 2 MiB.
 // A worker takes this as final, and waits for shard 0 to say more.
 absl::Status AskShardZero() { return absl::AbortedError("shard 0 gives the reason"); }
 
-absl::Status Interrupted() {
+absl::Status ShardInterrupted() {
   return absl::CancelledError("interrupted; the job goes on when this shard is back");
 }
 
@@ -94,7 +94,7 @@ void Follower::OnLinked(std::shared_ptr<Connection> leader) {
 void Follower::OnUnlinked(const event::Unlinked& unlinked) {
   const absl::Status& reason = unlinked.reason;
   if (reason.ok()) return End(reason);
-  if (stopping_) return End(Interrupted());
+  if (stopping_) return End(ShardInterrupted());
   if (absl::IsAborted(reason)) return End(Annotate(reason, "shard 0 stopped the job"));
   if (!IsLoss(reason)) return End(Annotate(reason, "shard 0 refused this server"));
   if (unlinked.for_good) {
@@ -109,7 +109,7 @@ void Follower::OnUnlinked(const event::Unlinked& unlinked) {
 }
 
 void Follower::OnInterrupt() {
-  if (!share_) return End(Interrupted());
+  if (!share_) return End(ShardInterrupted());
   stopping_ = true;
   v1::Report report;
   report.set_stopping(true);
@@ -199,7 +199,7 @@ void Follower::Begin(Share& share, std::vector<Floats> buffers) {
   const v1::Order::Start& start = share.start;
   share.accrual.emplace(share.plan, start.graph(), share.shard, start.position(),
                         std::move(buffers));
-  keeper_.Enter(start.incarnation());
+  keeper_.Enter(start.run(), start.incarnation());
   last_loss_ = absl::OkStatus();
   spdlog::info("serving {} parameters of job {}, from update {}",
                FormatCount(share.shard.end() - share.shard.begin()), Printable(start.job().name()),

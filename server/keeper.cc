@@ -1,6 +1,7 @@
 #include "server/keeper.h"
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 #include <spdlog/spdlog.h>
 
@@ -38,13 +39,19 @@ absl::Status RemoveOld(Disk& disk, const v1::Order::Prune& order, int shard, int
 Keeper::Keeper(const Surroundings& surroundings, int shard, int shards)
     : surroundings_(surroundings), shard_(shard), shards_(shards), store_(surroundings.disk) {
   const absl::StatusOr<Bytes> text = surroundings.disk.Read(IncarnationFile());
-  if (!text.ok() || !absl::SimpleAtoi(text->view, &incarnation_)) incarnation_ = 0;
+  const std::pair<std::string_view, std::string_view> words =
+      absl::StrSplit(text.ok() ? text->view : "", ' ');
+  if (!absl::SimpleAtoi(words.first, &incarnation_) || !absl::SimpleHexAtoi(words.second, &run_)) {
+    incarnation_ = 0;
+    run_ = 0;
+  }
 }
 
 absl::StatusOr<v1::Holdings> Keeper::Holdings() const {
   ASSIGN_OR_RETURN(const CheckpointNames all, store_.ListAll());
   ASSIGN_OR_RETURN(const CheckpointNames usable, store_.ListUsable());
   v1::Holdings holdings;
+  holdings.set_run(run_);
   holdings.set_incarnation(incarnation_);
   for (const CheckpointName& name : all) {
     if (shard_ > 0 && name.shard != shard_) continue;
@@ -54,10 +61,11 @@ absl::StatusOr<v1::Holdings> Keeper::Holdings() const {
   return holdings;
 }
 
-void Keeper::Enter(int64_t incarnation) {
+void Keeper::Enter(uint64_t run, int64_t incarnation) {
+  run_ = run;
   incarnation_ = incarnation;
-  const absl::Status status =
-      surroundings_.disk.Write(IncarnationFile(), {absl::StrCat(incarnation, "\n")});
+  const absl::Status status = surroundings_.disk.Write(
+      IncarnationFile(), {absl::StrCat(incarnation, " ", absl::Hex(run), "\n")});
   if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
 }
 

@@ -7,8 +7,8 @@
 
 namespace accrual {
 
-// What one shard keeps on its disk: its checkpoint files, and the latest incarnation that it served
-// in. Other shards may share the folder.
+// What one shard keeps on its disk: its checkpoint files, and the run and incarnation that it last
+// served in. Other shards may share the folder.
 class Keeper {
  public:
   // `surroundings` must outlive the keeper.
@@ -19,7 +19,7 @@ class Keeper {
   // A follower's files are only its own.
   absl::StatusOr<v1::Holdings> Holdings() const;
   // Synced before it returns, unless the disk fails, which is only reported.
-  void Enter(int64_t incarnation);
+  void Enter(uint64_t run, int64_t incarnation);
 
   // Both work in the background. Save ends in an event::Saved.
   void Save(Checkpoint checkpoint) const;
@@ -32,6 +32,7 @@ class Keeper {
   const int shard_;
   const int shards_;
   CheckpointStore store_;
+  uint64_t run_ = 0;
   int64_t incarnation_ = 0;
 };
 

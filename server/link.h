@@ -2,8 +2,6 @@
 
 #include <absl/status/status.h>
 
-#include <cstdint>
-
 #include "common/floats.h"
 #include "proto/wire.pb.h"
 
@@ -23,8 +21,9 @@ class Link {
   // Ends the stream. Unless `reason` is a loss, the messages without weights still go out.
   virtual void Close(const absl::Status& reason) = 0;
 
-  // Counts every message, heartbeats and chunks too.
-  virtual int64_t received() const = 0;
+  // Whether any message has come since the last call, be it a heartbeat or a chunk. Also true while
+  // the server itself keeps the stream waiting.
+  virtual bool TakeHeard() = 0;
 };
 
 }  // namespace accrual

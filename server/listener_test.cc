@@ -54,7 +54,14 @@ TEST_F(ListenerTest, AContributionComesWhole) {
   const event::Received received = Next<event::Received>();
   EXPECT_EQ(received.message.trailer().lease(), 7);
   EXPECT_EQ(std::ranges::count(received.contribution.span(), 3), kSize);
-  EXPECT_EQ(link_->received(), 4);
+}
+
+TEST_F(ListenerTest, APeerIsNotSilentWhileTheServerKeepsItWaiting) {
+  client_->Send(trailer_, {});
+  event::Received unhandled = Next<event::Received>();
+  for (int i = 0; i < 2; ++i) EXPECT_TRUE(link_->TakeHeard());
+  unhandled = {};
+  EXPECT_FALSE(link_->TakeHeard());
 }
 
 TEST_F(ListenerTest, AShortContributionNeverComes) {

@@ -65,14 +65,17 @@ Recorder::Recorder(const Surroundings& surroundings, const v1::Graph& graph, con
   // A lost epoch has replaced the file. When the job is exact, that epoch will win again.
   if (record_.has_best() &&
       (record_.best_checksum() == 0 || record_.best_checksum() != BestChecksum(disk_))) {
+    spdlog::warn("{} is not that of epoch {} any more, so the search for the best starts over",
+                 Printable(disk_.PathOf(kBestModelFile)), record_.best_epoch());
     record_.clear_best();
   }
 }
 
-v1::Record Recorder::CopyRecord() const {
+v1::Record Recorder::RecordForCheckpoint() {
+  SaveBest().IgnoreError();  // There may be space again. End reports it if not.
   v1::Record copy = record_;
   copy.set_training_seconds(TrainingSeconds());
-  copy.set_seconds(record_.seconds() + clock_() - created_at_);
+  copy.set_seconds(Seconds());
   return copy;
 }
 
@@ -109,10 +112,7 @@ void Recorder::WorkerLeft(const std::string& name, const absl::Status& reason) {
   last_line_at_.reset();  // The next line shows when training went on.
 }
 
-void Recorder::Checkpointed(int64_t version) {
-  Append("checkpoint", {{"version", version}});
-  SaveBest().IgnoreError();  // There may be space again. End reports it if not.
-}
+void Recorder::Checkpointed(int64_t version) { Append("checkpoint", {{"version", version}}); }
 
 void Recorder::Trained(int64_t round, const v1::Score& score) {
   AddScore(score, (*record_.mutable_open_epochs())[plan_.EpochOf(round)]);
@@ -193,8 +193,8 @@ absl::Status Recorder::End(absl::Status outcome, const Floats& model) {
   if (outcome.ok()) written.Update(SaveWeights(disk_, kModelFile, graph_, model));
   const auto with_remedy = [&] {
     if (!outcome.ok() || written.ok()) return outcome;
-    return absl::UnavailableError(absl::StrCat(
-        written.message(), "; mend that, and the same command resumes from the last checkpoint"));
+    return absl::UnavailableError(
+        absl::StrCat(written.message(), "; once that is mended, ", kHowToResume));
   };
   Append("end", {{"status", StatusName(with_remedy())}});
   written.Update(disk_.Write(kSummaryFile, {DumpJson(Summary(with_remedy()), 2)}));
@@ -220,7 +220,7 @@ Recorder::Json Recorder::Summary(const absl::Status& outcome) const {
   summary.update(Json{{"best_epoch", record_.has_best() ? Json(record_.best_epoch()) : Json()},
                       {"examples_per_second", ExamplesPerSecond()},
                       {"training_seconds", TrainingSeconds()},
-                      {"seconds", CopyRecord().seconds()},
+                      {"seconds", Seconds()},
                       {"staleness_mean",
                        Ratio(position_.staleness_sum(), static_cast<double>(position_.version()))},
                       {"staleness_max", position_.staleness_max()},

@@ -29,8 +29,7 @@ class Recorder {
 
   v1::Record& record() { return record_; }
   const v1::Record& record() const { return record_; }
-  // With its times brought up to now.
-  v1::Record CopyRecord() const;
+  v1::Record RecordForCheckpoint();
   double ExamplesPerSecond() const;
 
   void Begin(int64_t incarnation);
@@ -53,6 +52,7 @@ class Recorder {
  private:
   using Json = nlohmann::ordered_json;
 
+  double Seconds() const { return record_.seconds() + clock_() - created_at_; }
   double TrainingSeconds() const;
   bool has_accuracy() const { return plan_.job().loss() != v1::Job::MSE; }
   void Put(const std::string& prefix, const v1::Score& score, Json& json) const;

@@ -30,6 +30,43 @@ bool IsSpread(const CheckpointName& name, const Followers& followers) {
          std::ssize(HoldersOf(name, followers)) == followers.shards() - 1;
 }
 
+void Refuse(Followers& followers, int index, const absl::Status& reason) {
+  spdlog::error("{}", reason.message());
+  followers.Remove(index, reason);
+}
+
+bool RefuseForeign(uint64_t run, Followers& followers) {
+  for (int index = 1; index < followers.shards(); ++index) {
+    const v1::Holdings& holdings = followers.members().at(index).offer.holdings();
+    if (holdings.run() == 0 || holdings.run() == run || holdings.files().empty()) continue;
+    Refuse(followers, index,
+           BadInput("shard ", index, " holds the checkpoints of another run than shard 0; start ",
+                    "each on this run's --out folder, or start shard 0 with --overwrite"));
+  }
+  return !followers.complete();
+}
+
+// A follower can be one checkpoint of an incarnation ahead, which shard 0 died before writing.
+absl::Status CheckNotBehind(const CheckpointStore& store, const Followers& followers) {
+  ASSIGN_OR_RETURN(const CheckpointNames own, store.ListAll());
+  CheckpointId newest;
+  for (const CheckpointName& name : own) {
+    if (name.shard == 0) newest = name.id;
+  }
+  for (const auto& [index, member] : followers.members()) {
+    std::set<int64_t> ahead;
+    for (const std::string& file : member.offer.holdings().files()) {
+      const CheckpointId id = CheckpointName::Parse(file).value_or(CheckpointName{}).id;
+      if (id <= newest || ahead.insert(id.incarnation).second) continue;
+      return BadInput("shard ", index, " is at update ", FormatCount(id.version),
+                      ", and shard 0's folder only at ", FormatCount(newest.version),
+                      "; start shard 0 on the run's latest --out folder, or remove the other ",
+                      "shards' newer checkpoints");
+    }
+  }
+  return absl::OkStatus();
+}
+
 // Refuses the followers whose lack of state would cost the job its newest checkpoint, and, if there
 // is no checkpoint to go on from, those that hold none of shard 0's.
 bool RefuseStateless(const std::vector<CheckpointName>& own, bool any_usable,
@@ -40,12 +77,11 @@ bool RefuseStateless(const std::vector<CheckpointName>& own, bool any_usable,
   for (int index = 1; index < followers.shards(); ++index) {
     const bool has_state = followers.members().at(index).offer.holdings().incarnation() > 0;
     if (holders.contains(index) || (has_state && any_usable)) continue;
-    const absl::Status reason = BadInput(
-        "shard ", index, " came back without a good checkpoint, while shard 0 is at update ",
-        FormatCount(own.back().id.version), "; start it on the --out folder that holds ",
-        own.back().OfShard(index).path(), ", or start shard 0 with --overwrite");
-    spdlog::error("{}", reason.message());
-    followers.Remove(index, reason);
+    Refuse(followers, index,
+           BadInput(
+               "shard ", index, " came back without a good checkpoint, while shard 0 is at update ",
+               FormatCount(own.back().id.version), "; start it on the --out folder that holds ",
+               own.back().OfShard(index).path(), ", or start shard 0 with --overwrite"));
     refused = true;
   }
   return refused;
@@ -63,7 +99,10 @@ absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk) 
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers) {
+absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
+                                                bool overwrite) {
+  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> newest, store.NewestManifest());
+  if (newest && !overwrite && RefuseForeign(newest->run(), followers)) return std::nullopt;
   // Each turn but the last sets a damaged file aside.
   while (true) {
     ASSIGN_OR_RETURN(const CheckpointNames names, store.ListUsable());
@@ -88,6 +127,8 @@ absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Follower
         IsSpread(name, followers) ? store.Load(name) : store.LoadWhole(name);
     if (absl::IsDataLoss(checkpoint.status())) continue;
     RETURN_IF_ERROR(checkpoint.status());
+    RETURN_IF_ERROR(CheckNotBehind(store, followers));
+    if (name.id != own.back().id) WarnOfIncomplete(own.back());
     Recovery recovery{name, *std::move(checkpoint), HoldersOf(name, followers), {}};
     for (const CheckpointName& older : usable) {
       if (recovery.kept.empty() || recovery.kept.back() != older.id)

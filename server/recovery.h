@@ -26,8 +26,10 @@ struct Recovery {
 absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk);
 
 // A checkpoint will do if each shard holds its file, or if shard 0 holds all files, of any number
-// of shards. Needs all followers. Returns nothing if it has refused one for its lack of state.
-absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers);
+// of shards. Needs all followers. Returns nothing if it has refused one that has no state, or
+// another run's unless it may `overwrite` that.
+absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
+                                                bool overwrite);
 
 // Has each follower start as `start` says, from its file or from buffers that it is sent. Returns
 // shard 0's buffers.

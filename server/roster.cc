@@ -43,9 +43,7 @@ std::vector<WorkerId> Roster::Expired(double now, double lease_seconds) {
   const double passed = std::min(now - std::exchange(ticked_at_, now), 4 * kTickSeconds);
   std::vector<WorkerId> expired;
   for (auto& [id, peer] : peers_) {
-    const int64_t received = peer.link->received();
-    const bool silent = std::exchange(peer.received, received) == received;
-    peer.silent_seconds = silent ? peer.silent_seconds + passed : 0;
+    peer.silent_seconds = peer.link->TakeHeard() ? 0 : peer.silent_seconds + passed;
     if (peer.silent_seconds > lease_seconds) expired.push_back(id);
   }
   return expired;

@@ -18,7 +18,6 @@ class Roster {
     std::shared_ptr<Link> link;
     std::string name = {};  // Printable.
     double silent_seconds = 0;
-    int64_t received = 0;
 
     // The rest is for shard 0.
     uint64_t run = 0;

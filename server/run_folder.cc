@@ -61,7 +61,7 @@ absl::StatusOr<FileDescriptor> LockShard(const std::filesystem::path& folder, in
     return BadInput(folder.string(), ": cannot create the output folder: ", error.message(),
                     "; choose another with --out");
   }
-  const std::filesystem::path path = folder / absl::StrCat(".lock.", shard);
+  const std::filesystem::path path = folder / LockFile(shard);
   FileDescriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock.valid()) {
     return BadInput(FileError(folder, "write there").message(),
@@ -92,17 +92,19 @@ absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
   const bool has_weights =
       disk.Has(kModelFile) || disk.Has(kBestModelFile) ||
       std::ranges::any_of(names, [](const CheckpointName& name) { return name.id.version > 0; });
+  // A job that went wrong at once can be mended and started again.
   const bool false_start =
-      !has_weights && (summary["status"] == "failed" || summary["updates"] == 0);
-  if (!has_weights && names.empty() && (false_start || !disk.Has(kMetricsFile)))
+      summary["status"] == "failed" && (!names.empty() || summary["updates"] == 0);
+  if (!has_weights && (false_start || (names.empty() && !disk.Has(kMetricsFile))))
     return std::nullopt;
   absl::StatusOr<v1::Job> job = ReadStoredJob(disk);
   if (!job.ok()) {
     return BadInput(disk.PathOf(""), " holds a model of an unknown job (", job.status().message(),
                     "); choose another folder with --out, or replace it with --overwrite");
   }
-  return StoredRun{*std::move(job), disk.Has(kModelFile) && summary["status"] == "finished",
-                   false_start};
+  const bool finished = disk.Has(kModelFile) && summary["status"] == "finished" &&
+                        summary["epochs"] >= job->training().epochs();
+  return StoredRun{*std::move(job), finished};
 }
 
 std::vector<std::string> ResumeDifferences(const v1::Job& stored, v1::Job job) {
@@ -142,18 +144,21 @@ absl::Status ClearFolder(Disk& disk) {
   return disk.Remove(kJobFile);
 }
 
-absl::Status ReopenFolder(Disk& disk, const v1::Job& job) {
+bool HoldsOtherText(const Disk& disk, const v1::Job& job) {
+  const absl::StatusOr<Bytes> stored = disk.Read(kJobFile);
+  return stored.ok() && stored->view != absl::StrCat(kJobHeader, WriteYaml(job));
+}
+
+absl::Status ReopenFolder(Disk& disk, const v1::Job& job, int epochs_before) {
   // A finished model is its owner's, also when the job goes on.
-  if (nlohmann::json summary = ReadSummary(disk);
-      disk.Has(kModelFile) && summary["status"] == "finished" && summary["epochs"].is_number()) {
-    RETURN_IF_ERROR(disk.Rename(
-        kModelFile, absl::StrCat("model-epoch-", summary["epochs"].dump(), ".safetensors")));
+  if (disk.Has(kModelFile) && epochs_before < job.training().epochs()) {
+    RETURN_IF_ERROR(
+        disk.Rename(kModelFile, absl::StrCat("model-epoch-", epochs_before, ".safetensors")));
   }
   RETURN_IF_ERROR(disk.Remove(kSummaryFile));
-  const std::string text = absl::StrCat(kJobHeader, WriteYaml(job));
   // A restart must not need space on a full disk.
-  const absl::StatusOr<Bytes> stored = disk.Read(kJobFile);
-  return stored.ok() && stored->view == text ? absl::OkStatus() : disk.Write(kJobFile, {text});
+  if (disk.Has(kJobFile) && !HoldsOtherText(disk, job)) return absl::OkStatus();
+  return disk.Write(kJobFile, {kJobHeader, WriteYaml(job)});
 }
 
 }  // namespace accrual

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/status/statusor.h>
+#include <absl/strings/str_cat.h>
 
 #include <filesystem>
 #include <optional>
@@ -22,6 +23,13 @@ inline constexpr std::string_view kSummaryFile = "summary.json";
 // The version of summary.json and metrics.jsonl. Adding a key does not raise it.
 inline constexpr int kReportSchema = 1;
 
+inline constexpr std::string_view kHowToResume =
+    "the same command, without any --overwrite, resumes the job";
+
+inline absl::Status Interrupted() {
+  return absl::CancelledError(absl::StrCat("interrupted; ", kHowToResume));
+}
+
 // The job of the run in `folder`.
 absl::StatusOr<JobFile> LoadStoredJob(const std::filesystem::path& folder);
 
@@ -35,11 +43,9 @@ absl::Status CheckNoOwnFiles(const Disk& disk);
 struct StoredRun {
   v1::Job job;
   bool finished = false;
-  // It ended before it had weights to keep, so a mended job may replace it.
-  bool false_start = false;
 };
 
-// Empty if the folder holds no run.
+// Empty if the folder holds no run, or one that failed before it had weights to keep.
 absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk);
 
 // The differences that keep `job` from continuing a run of `stored`. Paths are none of them, nor
@@ -51,7 +57,9 @@ absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job
 
 // Removes the earlier run's results and checkpoints.
 absl::Status ClearFolder(Disk& disk);
-// Makes the folder that of an unfinished run of `job`.
-absl::Status ReopenFolder(Disk& disk, const v1::Job& job);
+// Whether the folder has a job.yaml that says anything else.
+bool HoldsOtherText(const Disk& disk, const v1::Job& job);
+// Makes the folder that of an unfinished run of `job`, which had `epochs_before` at its checkpoint.
+absl::Status ReopenFolder(Disk& disk, const v1::Job& job, int epochs_before);
 
 }  // namespace accrual

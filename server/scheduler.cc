@@ -19,8 +19,10 @@ constexpr double kRetrialTurns = 50;
 // A lease is overdue after this many times what it should take, and this much more.
 constexpr double kOverdueFactor = 2;
 constexpr double kOverdueSeconds = 0.1;
+// Or after this, while nothing has been measured.
+constexpr double kUnmeasuredSeconds = 30;
 constexpr int kMaxStrikes = 3;
-constexpr size_t kMaxFailures = 4;
+constexpr size_t kMaxFailures = 16;
 
 // Fixed by the job, so that the validation loss does not depend on the workers.
 int64_t SliceRows(int64_t rows, int64_t batch) {
@@ -52,7 +54,7 @@ std::optional<Grant> Scheduler::RemoveWorker(WorkerId worker) {
     Release(grant.id);
     if (grant.superseded) continue;
     for (Unit& unit : UnitsOf(grant)) {
-      if (++unit.losses == kMaxLosses) hopeless = grant;
+      if (unit.holders == 0 && ++unit.losses == kMaxLosses) hopeless = grant;
     }
   }
   workers_.erase(worker);
@@ -107,7 +109,7 @@ bool Scheduler::Untried(const Unit& unit) const {
 }
 
 bool Scheduler::MayTake(WorkerId worker, const Unit& unit) const {
-  return workers_.at(worker).superseded == 0 &&
+  return workers_.at(worker).late == 0 &&
          !(absl::c_linear_search(unit.failed_on, worker) && Untried(unit));
 }
 
@@ -196,9 +198,7 @@ void Scheduler::FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t 
 std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   std::vector<Grant> grants;
   ReviewPaces(now);
-  if (!best_pace_) return grants;
   const v1::Lease::Kind kind = validating() ? v1::Lease::VALIDATE : v1::Lease::TRAIN;
-  const auto examples = static_cast<double>(validating() ? slice_rows_ : plan_.ExamplesOf(0, 0));
   struct Work {
     int count = 0;
     std::vector<WorkerId> holders;
@@ -207,11 +207,10 @@ std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   std::map<int, Work> held;  // By first unit.
   for (const auto& [id, grant] : grants_) {
     if (grant.superseded || grant.kind != kind) continue;
-    const double expected = grant.turns * examples * PaceOf(workers_.at(grant.worker));
     Work& work = held[grant.first];
     work.count = grant.count;
     work.holders.push_back(grant.worker);
-    work.overdue &= now > grant.granted_at + kOverdueFactor * expected + kOverdueSeconds;
+    work.overdue &= now > grant.due_at;
   }
   for (const auto& [first, work] : held) {
     if (!work.overdue) continue;
@@ -264,8 +263,9 @@ std::vector<WorkerId> Scheduler::Complete(int64_t lease, double now) {
   const int64_t examples = plan_.ExamplesOf(grant.round, grant.first);
   if (grant.kind == v1::Lease::TRAIN && 2 * examples >= plan_.ExamplesOf(0, 0) &&
       now > grant.granted_at) {
-    workers_.at(grant.worker)
-        .pace.Add((now - grant.granted_at) / static_cast<double>(grant.turns * examples), now);
+    const double sample = (now - grant.granted_at) / static_cast<double>(grant.turns * examples);
+    workers_.at(grant.worker).pace.Add(sample, now);
+    latest_sample_ = sample;
   }
   if (grant.superseded) return {};
 
@@ -278,16 +278,17 @@ std::vector<WorkerId> Scheduler::Complete(int64_t lease, double now) {
       faulty.push_back(id);
     }
   }
-  if (UnitsOf(grant).front().holders > 0) Supersede(grant);
+  if (UnitsOf(grant).front().holders > 0) Supersede(grant, now);
   Advance(grant);
   return faulty;
 }
 
-void Scheduler::Supersede(const Grant& done) {
+void Scheduler::Supersede(const Grant& done, double now) {
   for (auto& [id, grant] : grants_) {
     if (grant.superseded || grant.kind != done.kind || grant.first != done.first) continue;
     grant.superseded = true;
-    ++workers_.at(grant.worker).superseded;
+    grant.late = now > grant.due_at;
+    if (grant.late) ++workers_.at(grant.worker).late;
     if (grant.kind == v1::Lease::TRAIN) --training_leases_;
   }
 }
@@ -351,6 +352,11 @@ Grant Scheduler::Lease(Grant grant) {
   grant.id = next_id_++;
   grant.round = UnitsOf(grant).front().round;
   grant.turns = (worker.load + worker.lanes - 1) / worker.lanes;
+  const std::optional<double> pace = best_pace_ ? PaceOf(worker) : latest_sample_;
+  const auto examples = static_cast<double>(
+      grant.turns * (grant.kind == v1::Lease::TRAIN ? plan_.ExamplesOf(0, 0) : slice_rows_));
+  grant.due_at = grant.granted_at +
+                 (pace ? kOverdueFactor * examples * *pace + kOverdueSeconds : kUnmeasuredSeconds);
   return grants_[grant.id] = grant;
 }
 
@@ -358,9 +364,8 @@ Grant Scheduler::Release(int64_t lease) {
   const Grant grant = grants_.extract(lease).mapped();
   Worker& worker = workers_.at(grant.worker);
   worker.load -= grant.count;
-  if (grant.superseded) {
-    --worker.superseded;
-  } else {
+  if (grant.late) --worker.late;
+  if (!grant.superseded) {
     for (Unit& unit : UnitsOf(grant)) --unit.holders;
     if (grant.kind == v1::Lease::TRAIN) --training_leases_;
   }

@@ -25,10 +25,12 @@ struct Grant {
   int first = 0;
   int count = 1;
   double granted_at = 0;
+  double due_at = 0;
   // The assignments that a lane of the worker has to run in a row until this lease is done.
   int turns = 1;
   // Another worker has done the same work, so the answer is of no use.
   bool superseded = false;
+  bool late = false;  // It was overdue by then.
 };
 
 // Decides who computes what, and when. A plain state machine: it sees no tensors and no network,
@@ -95,8 +97,8 @@ class Scheduler {
   };
   struct Worker {
     int lanes = 1;
-    int load = 0;        // Units leased.
-    int superseded = 0;  // Leases. It gets no more work until it has answered them.
+    int load = 0;  // Units leased.
+    int late = 0;  // Leases. It may be frozen, so it gets no more until it has answered them.
     int strikes = 0;
     Pace pace = {};
   };
@@ -120,7 +122,7 @@ class Scheduler {
                      std::vector<Grant>& grants);
   Grant Lease(Grant grant);
   Grant Release(int64_t lease);
-  void Supersede(const Grant& done);
+  void Supersede(const Grant& done, double now);
   void Advance(const Grant& done);
   void BeginValidation();
 
@@ -133,6 +135,7 @@ class Scheduler {
   int slices_left_ = 0;
   std::map<WorkerId, Worker> workers_;
   std::optional<double> best_pace_;  // As of ReviewPaces.
+  std::optional<double> latest_sample_;
   std::map<int64_t, Grant> grants_;  // By id.
   int training_leases_ = 0;          // That are not superseded.
   int64_t next_id_;

@@ -122,6 +122,24 @@ TEST_F(TimedSchedulerTest, AnIdleWorkerRepeatsOverdueWorkAndTheFirstAnswerCounts
   EXPECT_EQ(RunRound({1, 1}), (Shares{{0, 4}, {1, 4}}));
 }
 
+TEST_F(TimedSchedulerTest, AWorkerThatLosesTheRaceStillGetsItsShare) {
+  for (int i = 0; i < 2; ++i) RunRound({1, 4});
+  const std::vector<Grant> grants = scheduler_.Dispatch(0, now_);
+  for (const Grant& grant : grants) {
+    if (grant.worker == 0) scheduler_.Complete(grant.id, now_ + grant.turns);
+  }
+  ASSERT_THAT(Show(scheduler_.RepeatOverdue(0, now_ + 9)), ElementsAre("w0:7+1"));
+  scheduler_.Complete(grants.back().id, now_ += 9.5);
+  EXPECT_EQ(RunRound({1, 4}), (Shares{{0, 6}, {1, 2}}));
+}
+
+TEST_F(TimedSchedulerTest, WorkIsOverdueAtSomePointEvenIfNothingIsMeasured) {
+  scheduler_.Dispatch(0, 0);
+  scheduler_.AddWorker(2, 1);
+  EXPECT_THAT(scheduler_.RepeatOverdue(0, 29), testing::IsEmpty());
+  EXPECT_THAT(Show(scheduler_.RepeatOverdue(0, 31)), ElementsAre("w2:0+4"));
+}
+
 TEST(SchedulerTest, GivesUpOnWorkThatEveryWorkerDiesOf) {
   const v1::Job job = MakeJob({});
   const Plan plan(job, 1000);

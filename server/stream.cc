@@ -46,7 +46,7 @@ class Stream : public StreamReactor, public Link {
     CloseLocked(reason);
   }
 
-  int64_t received() const override { return received_; }
+  bool TakeHeard() override { return heard_.exchange(false) || !reading_; }
 
  private:
   struct Outgoing {
@@ -59,12 +59,14 @@ class Stream : public StreamReactor, public Link {
 
   void ReadNext() {
     const std::lock_guard lock(mutex_);
+    reading_ = true;
     if (!closing_) StartRead(&incoming_);
   }
 
   void OnReadDone(bool ok) override {
     if (!ok) return Close(absl::CancelledError("it hung up"));
-    ++received_;
+    heard_ = true;
+    reading_ = false;
     event::Received event{self_, std::exchange(incoming_, {})};
     if (const absl::Status fault = Stage(event); !fault.ok()) {
       const std::lock_guard lock(mutex_);
@@ -120,6 +122,7 @@ class Stream : public StreamReactor, public Link {
   }
 
   void FailLocked(const absl::Status& fault) {
+    reading_ = true;  // It is not the server that keeps it quiet.
     if (!closing_) fault_ = fault;
     CloseLocked(fault);
   }
@@ -130,7 +133,7 @@ class Stream : public StreamReactor, public Link {
     std::erase_if(outbox_,
                   [&](const Outgoing& next) { return IsLoss(reason) || next.has_weights(); });
     // A peer that is frozen would never take this write, which holds on to a version.
-    if (IsLoss(reason) && writing_ && writing_->has_weights()) context_.TryCancel();
+    if (!reason.ok() && writing_ && writing_->has_weights()) context_.TryCancel();
     PumpLocked();
   }
 
@@ -153,7 +156,8 @@ class Stream : public StreamReactor, public Link {
   grpc::CallbackServerContext& context_;  // Valid until the stream is finished.
   Mailbox<Event>& events_;
   std::shared_ptr<Stream> self_;  // Until gRPC is done.
-  std::atomic<int64_t> received_ = 0;
+  std::atomic<bool> heard_ = false;
+  std::atomic<bool> reading_ = false;
   // Only the read in progress touches these two.
   v1::ClientMessage incoming_;
   ChunkAssembler assembler_;

@@ -7,6 +7,7 @@
 #include "common/device_memory.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/run_folder.h"
 
 namespace accrual {
 namespace {
@@ -72,9 +73,9 @@ void Training::RemoveWorker(WorkerId id, const absl::Status& reason) {
   if (!scheduler_.HasWorker(id)) return;
   arrivals_.Forget(id);
   if (const std::optional<Grant> lost = scheduler_.RemoveWorker(id)) {
-    failure_.Update(absl::AbortedError(absl::StrCat(
-        Scheduler::kMaxLosses, " workers in a row were lost ", Where(*lost),
-        "; see their logs, as for a lack of memory. The same command resumes the job")));
+    failure_.Update(absl::AbortedError(
+        absl::StrCat(Scheduler::kMaxLosses, " workers in a row were lost ", Where(*lost),
+                     "; their logs may say why, such as a lack of memory. Then ", kHowToResume)));
   }
   recorder_.WorkerLeft(context_.roster.NameOf(id), reason);
   if (workers() > 0) return;
@@ -262,7 +263,7 @@ Checkpointer::Mark Training::mark() const {
 void Training::BeginCheckpoint() {
   Checkpoint own{manifest_, model_.own().CopyBuffers()};
   *own.manifest.mutable_position() = model_.own().position();
-  *own.manifest.mutable_record() = recorder_.CopyRecord();
+  *own.manifest.mutable_record() = recorder_.RecordForCheckpoint();
   checkpointer_.Begin(std::move(own), mark(), now());
 }
 

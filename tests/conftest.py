@@ -1,5 +1,8 @@
+import contextlib
+
 import pytest
 
+from tests.cluster import Cluster
 from tests.harness import Process, example, fashion, write_job
 
 
@@ -16,6 +19,13 @@ def start():
     for process in processes:
         process.popen.kill()
         process.popen.wait()
+
+
+@pytest.fixture
+def cluster(start, tmp_path):
+    """Makes a Cluster from a job, the number of shards, and arguments for every server."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args: stack.enter_context(contextlib.closing(Cluster(start, tmp_path, *args)))
 
 
 @pytest.fixture

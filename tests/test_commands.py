@@ -128,12 +128,12 @@ def test_relative_paths_start_at_the_jobs_folder(tmp_path, small_job):
 
 
 def test_metrics_add_up_to_the_summary(tmp_path, small_job):
-    summary = train(small_job, tmp_path / "out")
+    summary = train(small_job, tmp_path / "out", "--workers", 1)
     lines = [json.loads(line) for line in (tmp_path / "out/metrics.jsonl").read_text().splitlines()]
     assert (lines[0]["event"], lines[-1]["event"]) == ("start", "end")
     epochs = [line for line in lines if line["event"] == "epoch"]
     assert [line["examples"] for line in epochs] == [1001, 2002]
     for key in ("train_loss", "validation_accuracy", "updates"):
         assert epochs[-1][key] == summary[key]
-    # Each of the two workers adds its two slots itself, and pushes once a round.
-    assert summary["bytes_pushed"] / summary["updates"] == pytest.approx(2 * 4 * 61_706, rel=0.01)
+    # The worker adds its four slots itself, and pushes once a round.
+    assert summary["bytes_pushed"] / summary["updates"] == pytest.approx(4 * 61_706, rel=0.01)

@@ -36,6 +36,15 @@ def test_every_reported_key_is_described(tmp_path, small_job):
     assert missing(keys, "formats.md") == []
 
 
+def test_every_status_key_is_described(small_job, cluster):
+    job = cluster(small_job, 1, "--min-workers", 2)
+    job.serve(0)
+    job.worker()
+    job.leader.expect("joined with")
+    status = job.status()
+    assert missing([*status, *status["checkpoint"], *status["workers"][0]], "command-line.md") == []
+
+
 def test_the_example_job_is_valid(tmp_path):
     (job,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/job.md").read_text(), re.DOTALL)
     (tmp_path / "job.yaml").write_text(job)

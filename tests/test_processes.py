@@ -104,20 +104,20 @@ def test_a_worker_takes_as_many_lanes_as_its_affinity_allows(tmp_path, small_job
 
 
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGKILL, -9), (signal.SIGTERM, 75)])
-def test_a_worker_ends_with_its_server(tmp_path, small_job, start, sent, code):
+def test_a_worker_waits_only_so_long_for_a_lost_server(tmp_path, small_job, start, sent, code):
     server, address = serve(start, small_job, tmp_path / "out", *ENDLESS)
-    worker = start("worker", "--server", address)
+    worker = start("worker", "--server", address, "--connect-timeout", 0)
     server.expect("epoch 1/")
     server.popen.send_signal(sent)
     server.finish(code)
-    assert re.search("lost the server|the server stopped the job: interrupted", worker.finish(1))
+    assert re.search(r"error: lost the server \(.*\): found no server", worker.finish(1))
 
 
 @pytest.mark.parametrize(
     ("how", "code"), [("ctrl-c", 75), ("sigterm", 75), ("sigkill", -9), ("server dies", 1)]
 )
 def test_train_leaves_no_process_behind(tmp_path, small_job, start, how, code):
-    job = start("train", small_job, "--out", tmp_path / "out", "--workers", 3, *ENDLESS)
+    job = start("train", small_job, "--out", tmp_path / "out", "--workers", 3, "--max-restarts", 0, *ENDLESS)
     job.expect("epoch 1/")
     children = job.children()
     assert sorted(children.values()) == ["server", "worker", "worker", "worker"]

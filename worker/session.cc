@@ -6,6 +6,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -93,10 +94,10 @@ class Session {
     const std::stop_callback hand_back(options_.stop, [&] { leader_.Cancel(); });
     if (const absl::Status status = Work(); !status.ok()) {
       leader_.Cancel();
-      return {status, /*retry=*/unreachable_};
+      return {status, /*retry=*/unreachable_ && failure_.ok()};
     }
     const absl::Status end = leader_.Finish();
-    if (end.ok() || IsLoss(end)) return {end, /*retry=*/!end.ok(), welcomed_};
+    if (end.ok() || IsLoss(end)) return {end, /*retry=*/!end.ok(), welcomed_ && !unreachable_};
     return {Annotate(end, absl::IsAborted(end) ? "the server stopped the job"
                                                : "the server refused this worker")};
   }
@@ -199,7 +200,9 @@ class Session {
   void ReadFollower(int shard, WeightReceiver& weights, const std::stop_token& stop) {
     Connection& follower = *followers_[shard - 1];
     const std::stop_callback cancel(stop, [&] { follower.Cancel(); });
+    bool served = false;
     for (v1::ServerMessage message; follower.Receive(message); message.Clear()) {
+      served = true;
       if (const absl::Status status = weights.Add(shard, message.weights()); !status.ok()) {
         Push(status);
         follower.Cancel();
@@ -207,7 +210,9 @@ class Session {
     }
     const absl::Status end = follower.Finish();
     if (absl::IsInvalidArgument(end)) Push(Annotate(end, absl::StrCat("shard ", shard)));
-    if (IsLoss(end)) leader_.Cancel();
+    if (!IsLoss(end) || stop.stop_requested()) return;
+    if (!served) unreachable_ = true;
+    leader_.Cancel();
   }
 
   void Push(const absl::StatusOr<LeaseResult>& result) {
@@ -233,7 +238,7 @@ class Session {
   const WorkerOptions& options_;
   WorkerMemory& memory_;
   bool welcomed_ = false;
-  bool unreachable_ = false;
+  std::atomic<bool> unreachable_ = false;  // A follower is.
   double heartbeat_seconds_ = 0;
   v1::Seat seat_;
   std::vector<std::unique_ptr<Connection>> followers_;  // Shard 1 first.

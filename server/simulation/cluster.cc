@@ -1,5 +1,7 @@
 #include "server/simulation/cluster.h"
 
+#include <absl/strings/match.h>
+
 #include "common/testing.h"
 #include "server/coordinator.h"
 #include "server/follower.h"
@@ -109,8 +111,8 @@ void Cluster::Deliver(int index, Event event) {
   if (!outcome) return;
   if (outcome->ok()) {
     finished_ |= index == 0;
-  } else if (absl::IsCancelled(*outcome) || outcome->message().ends_with("last checkpoint") ||
-             outcome->message().ends_with("No space left on device")) {
+  } else if (absl::IsCancelled(*outcome) ||
+             absl::StrContains(outcome->message(), "No space left")) {
     Restart(index, 0.01);
   } else {
     ADD_FAILURE() << "shard " << index << " ended with " << *outcome;

@@ -113,10 +113,7 @@ class Stream : public Link, public Connection, public std::enable_shared_from_th
   }
 
   // A client that is awake has sent a heartbeat since the last call.
-  int64_t received() const override {
-    if (!cut_ && client_.process->frozen_until <= world_.now()) ++heartbeats_;
-    return heartbeats_;
-  }
+  bool TakeHeard() override { return !cut_ && client_.process->frozen_until <= world_.now(); }
 
   void Send(v1::ClientMessage message, Floats contribution) override {
     if (cancelled_) return;
@@ -163,7 +160,6 @@ class Stream : public Link, public Connection, public std::enable_shared_from_th
   const Server server_;
   double up_at_ = 0;
   double down_at_ = 0;
-  mutable int64_t heartbeats_ = 0;
   bool cut_ = false;
   bool closed_ = false;  // By the server, which has then `left_`.
   bool left_ = false;

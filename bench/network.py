@@ -1,0 +1,58 @@
+"""Hosts on one machine: network namespaces on a bridge, with names. Needs iproute2, but no root."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+def isolate() -> None:
+    """Starts this program again in namespaces of its own, where it may mount and make links."""
+    if os.environ.get("ACCRUAL_BENCH_ISOLATED"):
+        return
+    os.environ["ACCRUAL_BENCH_ISOLATED"] = "1"
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    os.execvp("unshare", ["unshare", "--map-root-user", "--net", "--mount", *sys.orig_argv])
+
+
+class Network:
+    """Call isolate() first. All of it goes with the program."""
+
+    def __init__(self, folder: Path) -> None:
+        self._names = folder / "hosts"
+        self._names.touch()
+        self._addresses: dict[str, str] = {}
+        self._next = 1
+        run("mount -t tmpfs tmpfs /run")
+        run(f"mount --bind {self._names} /etc/hosts")
+        run("ip link add switch up type bridge")
+
+    def add(self, host: str) -> None:
+        run(f"ip netns add {host}")
+        run(f"ip link add {host} up master switch type veth peer name eth0 netns {host}")
+        run(f"ip -n {host} link set eth0 up")
+        run(f"ip -n {host} link set lo up")
+        self.move(host)
+
+    def move(self, host: str) -> None:
+        """Gives the host a new address behind its name."""
+        self._next += 1
+        self._addresses[host] = f"10.79.{self._next // 200}.{self._next % 200 + 1}"
+        run(f"ip -n {host} addr flush dev eth0")
+        run(f"ip -n {host} addr add {self._addresses[host]}/16 dev eth0")
+        lines = (f"{address} {name}\n" for name, address in self._addresses.items())
+        self._names.write_text("".join(lines))
+
+    def cut(self, host: str) -> None:
+        """Its packets vanish, and nobody is told."""
+        run(f"ip link set {host} nomaster")
+
+    def heal(self, host: str) -> None:
+        run(f"ip link set {host} master switch")
+
+    def on(self, host: str) -> list[str]:
+        return ["nsenter", f"--net=/run/netns/{host}"]

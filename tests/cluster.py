@@ -1,0 +1,90 @@
+"""A job's servers and workers, started by hand."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+
+from tests.harness import accrual
+
+
+class Cluster:
+    """Each shard has a folder of its own, and keeps its port across restarts."""
+
+    def __init__(self, start, folder, job, shards, *args):
+        self._start, self.job, self.args = start, job, args
+        self.folders = [folder / f"shard{index}" for index in range(shards)]
+        self.out = self.folders[0]
+        # Bound but not listening, which keeps the ports ours and refuses connections.
+        self._ports = [socket.socket() for _ in range(shards)]
+        for port in self._ports:
+            port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            port.bind(("127.0.0.1", 0))
+        self.addresses = [f"127.0.0.1:{port.getsockname()[1]}" for port in self._ports]
+        self.shards = [None] * shards
+
+    def close(self):
+        for port in self._ports:
+            port.close()
+
+    @property
+    def leader(self):
+        return self.shards[0]
+
+    def serve(self, index, *args, out=None):
+        self.shards[index] = self._start(
+            "server",
+            self.job,
+            *("--out", out or self.folders[index], "--shard", index),
+            *("--peers", ",".join(self.addresses), *self.args, *args),
+        )
+        return self.shards[index]
+
+    def serve_all(self, *args):
+        for index in range(len(self.shards)):
+            self.serve(index, *args)
+
+    def worker(self):
+        return self._start("worker", "--server", self.addresses[0], "--lanes", 1)
+
+    def status(self, shard=0):
+        return json.loads(accrual("status", self.addresses[shard], "--json").stdout)
+
+
+def await_checkpoint(process, out):
+    """Follows a job's epochs until it has a checkpoint with some training in it."""
+    process.expect(r"epoch \d+/")
+    while '"event":"checkpoint"' not in (out / "metrics.jsonl").read_text():
+        process.expect(r"epoch \d+/")
+
+
+def kill(process):
+    process.popen.kill()
+    process.popen.wait()
+
+
+def freeze(process):
+    process.popen.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+
+
+def thaw(process):
+    process.popen.send_signal(signal.SIGCONT)
+
+
+def trap(path):
+    """Makes whoever writes this file wait in the middle of it, by way of a named pipe."""
+    pipe = path.with_name(path.name + ".partial")
+    os.mkfifo(pipe)
+    return pipe
+
+
+@contextlib.contextmanager
+def caught_in(pipe):
+    """Waits for the writer, which goes on, or fails, once the block ends."""
+    with pipe.open("rb", buffering=0) as file:
+        assert file.read(8)
+        yield
+        pipe.unlink()
+        file.read()
