@@ -39,9 +39,8 @@ Coordinator::Coordinator(const v1::Job& job, const v1::Graph& graph,
       keeper_(surroundings, 0, options_.shards),
       followers_(options_.shards),
       had_followers_at_(surroundings.clock()),
-      had_workers_at_(surroundings.clock()) {
-  if (options_.finished) outcome_ = absl::OkStatus();
-}
+      had_workers_at_(surroundings.clock()),
+      outcome_(options_.finished ? std::optional(absl::OkStatus()) : std::nullopt) {}
 
 void Coordinator::Handle(Event event) {
   if (const auto* asked = std::get_if<event::Asked>(&event)) return Describe(*asked->answer);
@@ -85,22 +84,24 @@ absl::Status Coordinator::OnMessage(event::Received& received) {
     return refusal;
   }
   if (!id) {
-    id = Welcome(received.link, message.hello());
-    RETURN_IF_ERROR(CheckProtocol(message.hello()));
+    id = next_id_++;
+    RETURN_IF_ERROR(Welcome(*id, received.link, message.hello()));
   }
   return OnWorker(*id, received);
 }
 
-WorkerId Coordinator::Welcome(const std::shared_ptr<Link>& link, const v1::Hello& hello) {
+absl::Status Coordinator::Welcome(WorkerId id, const std::shared_ptr<Link>& link,
+                                  const v1::Hello& hello) {
   roster_.Add(
-      next_id_,
+      id,
       {.link = link, .name = Printable(hello.name().substr(0, kMaxNameBytes)), .run = hello.run()});
+  RETURN_IF_ERROR(CheckProtocol(hello));
   v1::ServerMessage message;
   *message.mutable_welcome()->mutable_job() = job_;
   *message.mutable_welcome()->mutable_graph() = graph_;
   message.mutable_welcome()->set_lease_seconds(options_.lease_seconds);
   link->Send(std::move(message), {});
-  return next_id_++;
+  return absl::OkStatus();
 }
 
 absl::Status Coordinator::OnWorker(WorkerId id, event::Received& received) {
@@ -264,10 +265,7 @@ absl::Status Coordinator::Start() {
     if (first == roster_.peers().end()) return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const v1::Holdings own, keeper_.Holdings());
-  int64_t incarnation = own.incarnation() + 1;
-  for (const auto& [index, member] : followers_.members()) {
-    incarnation = std::max(incarnation, member.offer.holdings().incarnation() + 1);
-  }
+  const int64_t incarnation = NextIncarnation(own, followers_);
   std::optional<Checkpoint> origin = std::exchange(options_.origin, std::nullopt);
   if (origin) {
     RETURN_IF_ERROR(
@@ -290,36 +288,34 @@ absl::Status Coordinator::Resume(int64_t incarnation) {
   ASSIGN_OR_RETURN(std::optional<Recovery> recovery,
                    Recover(keeper_.store(), followers_, options_.overwrite && !started_));
   if (!recovery) return absl::OkStatus();
-  v1::Manifest manifest = recovery->checkpoint.manifest;
+  v1::Manifest& manifest = recovery->checkpoint.manifest;
   if (!fresh_) {
     RETURN_IF_ERROR(CheckSameJob(surroundings_.disk, manifest.job(), job_));
-    
     for (const auto& [index, member] : followers_.members()) {
       if (member.offer.holdings().incarnation() > 0) continue;
       spdlog::warn("shard {} has no state of its own, and gets it from shard 0's files", index);
     }
     NoteRaisedEpochs(job_, manifest);
   }
+  if (manifest.graph().size() != graph_.size()) {
+    return absl::InternalError(
+        "the checkpoint lays its parameters out in another way than this release");
+  }
   epochs_before_ = manifest.job().training().epochs();
   job_changed_ = HoldsOtherText(surroundings_.disk, job_);
   keeper_.Enter(manifest.run(), incarnation);
   manifest.set_incarnation(incarnation);
+  *manifest.mutable_job() = job_;
+  *manifest.mutable_graph() = graph_;
+  *manifest.mutable_shard() = shards_.front();
 
-  v1::Order::Start start;
-  *start.mutable_job() = job_;
-  *start.mutable_graph() = graph_;
-  start.set_rows(manifest.record().train_data().rows());
-  start.set_run(manifest.run());
-  start.set_incarnation(incarnation);
-  *start.mutable_position() = manifest.position();
-  start.set_lease_seconds(options_.lease_seconds);
   std::vector<CheckpointId> kept = recovery->kept;
   training_.reset();
   training_ = std::make_unique<Training>(
       Training::Context{job_, graph_, surroundings_, keeper_, roster_, followers_,
                         options_.on_progress},
-      Checkpoint{std::move(manifest), Distribute(*std::move(recovery), start, shards_, followers_)},
-      shards_, std::move(kept));
+      Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_), shards_,
+      std::move(kept));
   launched_ = false;
   phase_ = Phase::kStarting;
   return absl::OkStatus();
@@ -332,7 +328,8 @@ absl::Status Coordinator::Launch() {
     return absl::OkStatus();
   }
   RETURN_IF_ERROR(ReopenFolder(surroundings_.disk, job_, epochs_before_));
-  if (!fresh_) spdlog::info("resuming from the checkpoint of update {}", FormatCount(training_->version()));
+  if (!fresh_)
+    spdlog::info("resuming from the checkpoint of update {}", FormatCount(training_->version()));
   training_->recorder().Begin(training_->incarnation());
   phase_ = Phase::kRunning;
   launched_ = true;

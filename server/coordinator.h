@@ -60,7 +60,7 @@ class Coordinator : public Machine {
   void OnTick();
   void Part(Link& link, const absl::Status& reason);
 
-  WorkerId Welcome(const std::shared_ptr<Link>& link, const v1::Hello& hello);
+  absl::Status Welcome(WorkerId id, const std::shared_ptr<Link>& link, const v1::Hello& hello);
   absl::Status CheckWorker(const Roster::Peer& peer);
   absl::Status Seat(WorkerId id, Roster::Peer& peer);
   // Drops those for whom `step` fails, and returns whether any is left.
@@ -96,7 +96,7 @@ class Coordinator : public Machine {
   Phase phase_ = Phase::kWaiting;
   // After a rollback it only serves for the status and the summary.
   std::unique_ptr<Training> training_;
-  bool fresh_ = false;  // Whether training_ is a new run's first.
+  bool fresh_ = false;        // Whether training_ is a new run's first.
   bool launched_ = false;     // Whether training_ has ever run.
   bool job_changed_ = false;  // Since the folder's job.yaml was written.
   int epochs_before_ = 0;     // Of the job in the checkpoint.

@@ -89,6 +89,14 @@ bool RefuseStateless(const std::vector<CheckpointName>& own, bool any_usable,
 
 }  // namespace
 
+int64_t NextIncarnation(const v1::Holdings& own, const Followers& followers) {
+  int64_t latest = own.incarnation();
+  for (const auto& [index, member] : followers.members()) {
+    latest = std::max(latest, member.offer.holdings().incarnation());
+  }
+  return latest + 1;
+}
+
 absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk) {
   for (const auto& [index, member] : followers.members()) {
     if (member.offer.holdings().files().empty()) continue;
@@ -138,9 +146,17 @@ absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Follower
   }
 }
 
-std::vector<Floats> Distribute(Recovery recovery, const v1::Order::Start& start,
-                               const std::vector<v1::Shard>& shards, const Followers& followers) {
-  std::vector<Floats>& buffers = recovery.checkpoint.buffers;
+Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector<v1::Shard>& shards,
+                      const Followers& followers) {
+  auto& [manifest, buffers] = recovery.checkpoint;
+  v1::Order::Start start;
+  *start.mutable_job() = manifest.job();
+  *start.mutable_graph() = manifest.graph();
+  start.set_rows(manifest.record().train_data().rows());
+  start.set_run(manifest.run());
+  start.set_incarnation(manifest.incarnation());
+  *start.mutable_position() = manifest.position();
+  start.set_lease_seconds(lease_seconds);
   for (const v1::Shard& shard : shards | std::views::drop(1)) {
     v1::Order order;
     *order.mutable_start() = start;
@@ -162,7 +178,7 @@ std::vector<Floats> Distribute(Recovery recovery, const v1::Order::Start& start,
     // A copy lets the rest go once it has been sent.
     if (buffer.size() > SizeOf(shards[0])) buffer = buffer.Slice(0, shards[0].end()).Copy();
   }
-  return std::move(buffers);
+  return std::move(recovery.checkpoint);
 }
 
 }  // namespace accrual

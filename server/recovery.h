@@ -22,6 +22,9 @@ struct Recovery {
   std::vector<CheckpointId> kept;
 };
 
+// Above any that a shard has served in.
+int64_t NextIncarnation(const v1::Holdings& own, const Followers& followers);
+
 // Fails if a follower holds checkpoints, and so shard 0 has lost its own.
 absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk);
 
@@ -31,9 +34,9 @@ absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk);
 absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
                                                 bool overwrite);
 
-// Has each follower start as `start` says, from its file or from buffers that it is sent. Returns
-// shard 0's buffers.
-std::vector<Floats> Distribute(Recovery recovery, const v1::Order::Start& start,
-                               const std::vector<v1::Shard>& shards, const Followers& followers);
+// Has each follower start as the manifest says, from its file or from buffers that it is sent.
+// Returns shard 0's part.
+Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector<v1::Shard>& shards,
+                      const Followers& followers);
 
 }  // namespace accrual

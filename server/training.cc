@@ -19,17 +19,6 @@ constexpr int kLeaseBits = 40;
 constexpr int kNonFiniteTries = 2;
 constexpr int kFailureTries = 3;
 
-v1::Manifest Shared(const Training::Context& context, const v1::Manifest& from,
-                    const v1::Shard& shard) {
-  v1::Manifest manifest;
-  manifest.set_run(from.run());
-  manifest.set_incarnation(from.incarnation());
-  *manifest.mutable_shard() = shard;
-  *manifest.mutable_job() = context.job;
-  *manifest.mutable_graph() = context.graph;
-  return manifest;
-}
-
 v1::Score ScoreOf(const v1::Trailer& trailer, int64_t examples) {
   v1::Score score;
   score.set_loss(trailer.loss());
@@ -45,7 +34,7 @@ int64_t BytesOf(const v1::Graph& graph) { return graph.size() * int64_t{sizeof(f
 Training::Training(const Context& context, Checkpoint own, std::vector<v1::Shard> shards,
                    std::vector<CheckpointId> kept)
     : context_(context),
-      manifest_(Shared(context, own.manifest, shards.front())),
+      manifest_(own.manifest),
       validation_rows_(own.manifest.record().validation_data().rows()),
       plan_(context.job, own.manifest.record().train_data().rows()),
       model_(plan_, context.graph, std::move(shards), context.followers, own.manifest.position(),

@@ -30,7 +30,8 @@ class Training {
   };
   using Fault = std::pair<WorkerId, absl::Status>;
 
-  // `own` is shard 0's part of the checkpoint, under the new incarnation.
+  // `own` is shard 0's part of the checkpoint, with the new incarnation, job and shard in its
+  // manifest.
   Training(const Context& context, Checkpoint own, std::vector<v1::Shard> shards,
            std::vector<CheckpointId> kept);
 
@@ -84,7 +85,7 @@ class Training {
   absl::Status Diverged(const Grant& grant, std::string_view symptom) const;
 
   const Context context_;
-  const v1::Manifest manifest_;  // What all of its checkpoints share.
+  const v1::Manifest manifest_;  // Its checkpoints differ from this in position and record.
   const int64_t validation_rows_;
   const Plan plan_;
   ShardedModel model_;
