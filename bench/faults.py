@@ -137,7 +137,9 @@ def main() -> None:
         while faults.total() < args.faults:
             limit = min(args.faults, faults.total() + 34)
             deadline = time.monotonic() + 600
-            with contextlib.closing(Trial(network, folder / str(runs), 1 + runs % 3, dice)) as trial:
+            with contextlib.closing(
+                Trial(network, folder / str(runs), 1 + runs % 3, dice)
+            ) as trial:
                 time.sleep(1)
                 while not trial.tend():
                     if time.monotonic() > deadline:
@@ -150,7 +152,9 @@ def main() -> None:
             print(f"{runs} runs, {faults.total()} faults, {differences} differ", file=sys.stderr)
         run(f"umount --lazy {folder}")
     text = markdown_table([["fault", "times"], *([k, str(n)] for k, n in sorted(faults.items()))])
-    text += f"\n{faults.total()} faults in {runs} runs on 1 to 3 shards: **{differences}** differ.\n"
+    text += (
+        f"\n{faults.total()} faults in {runs} runs on 1 to 3 shards: **{differences}** differ.\n"
+    )
     print(text)
     if args.write:
         write_section("fault-tolerance.md", "faults", text)

@@ -41,7 +41,9 @@ def in_turns(runs: int, *measures: Callable[[], float]) -> list[list[float]]:
 
 
 def spread(values: list[float], style: str) -> str:
-    return f"**{statistics.median(values):{style}}** ({min(values):{style}} to {max(values):{style}})"
+    return (
+        f"**{statistics.median(values):{style}}** ({min(values):{style}} to {max(values):{style}})"
+    )
 
 
 def ratios(above: list[float], below: list[float]) -> list[float]:
@@ -99,7 +101,9 @@ def kill_a_torchrun_worker() -> float:
         command += ["--module", "bench.torchrun_train", FASHION_MNIST, folder]
         # With a shared store, a restart can take more than a minute.
         settings = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        with subprocess.Popen(command, env=os.environ | settings, stderr=subprocess.DEVNULL) as peer:
+        with subprocess.Popen(
+            command, env=os.environ | settings, stderr=subprocess.DEVNULL
+        ) as peer:
             try:
                 victim = wait_for(lambda: steps_of_rank_1()[150:])[0][1]
                 killed = time.time()
@@ -145,7 +149,9 @@ def speed_with(mode: str, fast: bool, slow: bool) -> float:
     with job("quickstart", *settings) as run, contextlib.ExitStack() as stack:
         run.server()
         workers = [run.worker() for _ in range(fast + slow)]
-        wait_for(lambda: sum(bool(w["slots"]) for w in run.status().get("workers", [])) == len(workers))
+        wait_for(
+            lambda: sum(bool(w["slots"]) for w in run.status().get("workers", [])) == len(workers)
+        )
         if slow:
             stack.enter_context(at_a_quarter(workers[-1]))
         since = time.time() + 1
@@ -187,7 +193,10 @@ def checkpoints(runs: int) -> list[list[str]]:
         runs, lambda: mlp_speed(5), lambda: mlp_speed(1e6), lambda: mlp_speed(0.25)
     )
     return [
-        ["speed with a checkpoint every 5 s, over that with none", spread(ratios(usual, never), ".3f")],
+        [
+            "speed with a checkpoint every 5 s, over that with none",
+            spread(ratios(usual, never), ".3f"),
+        ],
         ["the same with one every 0.25 s", spread(ratios(often, never), ".3f")],
     ]
 
@@ -217,10 +226,10 @@ def memory_over_reconnects() -> list[list[str]]:
         run.wait_for_updates(wait_for(run.status)["updates"] + 2)
 
     def after_each(cycle: Callable[[], Process]) -> str:
-        sizes = [resident_mb(cycle()) for _ in range(120)]
-        return f"{max(sizes[:20]):.1f} to {max(sizes[-20:]):.1f}"
+        sizes = [resident_mb(cycle()) for _ in range(140)]
+        return f"{sizes[39]:.1f} to {sizes[-1]:.1f}"
 
-    with job("mlp", *ENDLESS) as run:
+    with job("mlp", *ENDLESS, "checkpoint.every_seconds=1") as run:
         server = run.server()
         worker = run.worker()
 

@@ -126,7 +126,9 @@ def test_raising_the_epochs_continues_a_finished_job(tmp_path, small_job):
 def test_raising_the_epochs_says_what_it_does_to_a_cosine(tmp_path, small_job):
     settings = sets("schedule={type: cosine}")
     train(small_job, tmp_path, *settings)
-    log = accrual("train", small_job, "--out", tmp_path, *settings, *sets("training.epochs=4")).stderr
+    log = accrual(
+        "train", small_job, "--out", tmp_path, *settings, *sets("training.epochs=4")
+    ).stderr
     assert "the rate jumps from 0 to 0.025" in log
     assert not summary(tmp_path)["exact"]
 
@@ -194,7 +196,9 @@ def test_workers_do_not_follow_a_server_that_has_lost_its_state(tmp_path, small_
     job.leader.expect("was refused: .* lost its state")
 
 
-@pytest.mark.parametrize("fixture", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "fixture", sorted((ROOT / "tests/fixtures").iterdir()), ids=lambda p: p.name
+)
 @pytest.mark.parametrize("servers", [1, 2])
 def test_every_stored_format_resumes(tmp_path, fixture, servers):
     folder = shutil.copytree(fixture, tmp_path / "copy")

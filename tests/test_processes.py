@@ -117,7 +117,9 @@ def test_a_worker_waits_only_so_long_for_a_lost_server(tmp_path, small_job, star
     ("how", "code"), [("ctrl-c", 75), ("sigterm", 75), ("sigkill", -9), ("server dies", 1)]
 )
 def test_train_leaves_no_process_behind(tmp_path, small_job, start, how, code):
-    job = start("train", small_job, "--out", tmp_path / "out", "--workers", 3, "--max-restarts", 0, *ENDLESS)
+    job = start(
+        "train", small_job, "--out", tmp_path / "out", "--workers", 3, "--max-restarts", 0, *ENDLESS
+    )
     job.expect("epoch 1/")
     children = job.children()
     assert sorted(children.values()) == ["server", "worker", "worker", "worker"]

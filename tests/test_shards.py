@@ -60,7 +60,9 @@ def interrupted(small_job, cluster):
 
 
 @pytest.mark.parametrize("servers", [1, 3])
-def test_gathered_files_resume_on_another_number(tmp_path, small_job, cluster, interrupted, servers):
+def test_gathered_files_resume_on_another_number(
+    tmp_path, small_job, cluster, interrupted, servers
+):
     train(small_job, tmp_path / "calm", *LONG)
     for command in (["train", small_job, *LONG, "--out"], ["eval"]):
         assert "copy every shard's" in accrual(*command, interrupted.out, code=2).stderr

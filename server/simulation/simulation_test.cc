@@ -52,8 +52,9 @@ void CheckReports(const MemoryDisk& disk) {
   const auto summary = nlohmann::json::parse(ValueOf(disk.Read(kSummaryFile)).view);
   EXPECT_EQ(summary["examples"], 2 * ToyJob::kRows);
   EXPECT_EQ(summary["epochs"], 2);
-  EXPECT_EQ(summary["train_loss"], 1) << "each row adds 1 to the loss";
-  EXPECT_TRUE(summary["validation_loss"] == 1 || summary["validation_loss"].is_null());
+  EXPECT_EQ(summary["train_loss"], (ToyJob::kRows - 1) / 2.0) << "a row's loss is its number";
+  EXPECT_TRUE(summary["validation_loss"] == (ToyJob::kValidationRows - 1) / 2.0 ||
+              summary["validation_loss"].is_null());
   const Bytes metrics = ValueOf(disk.Read(kMetricsFile));
   for (const char* once :
        {R"("event":"start")", R"("epoch":1,)", R"("epoch":2,)", R"("event":"end")"}) {

@@ -12,6 +12,7 @@ namespace accrual::simulation {
 // shards can split it, and each tensor has an element for every row.
 struct ToyJob {
   static constexpr int kRows = 22;
+  static constexpr int kValidationRows = 20;
   static constexpr int kTensorSize = 24;
   static constexpr int kTensors = 6;
 

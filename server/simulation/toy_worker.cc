@@ -68,7 +68,8 @@ void ToyWorker::OnMessage(const std::shared_ptr<Session>& session, int shard,
     ready.set_lanes(static_cast<int>(lanes_free_at_.size()));
     ready.add_platforms("toy");
     ready.mutable_train()->set_rows(ToyJob::kRows);
-    if (job_.job.data().has_validation()) ready.mutable_validation()->set_rows(20);
+    if (job_.job.data().has_validation())
+      ready.mutable_validation()->set_rows(ToyJob::kValidationRows);
     session->streams[0]->Send(reply, {});
   }
   if (message.has_seat()) TakeSeat(session, message.seat());
@@ -148,7 +149,7 @@ ToyWorker::Answer ToyWorker::Compute(const v1::Lease& lease, const Floats& weigh
   v1::Trailer& trailer = *answer.message.mutable_trailer();
   trailer.set_lease(lease.id());
   for (const v1::Assignment& assignment : lease.assignments()) {
-    trailer.set_loss(trailer.loss() + assignment.rows_size());
+    for (const uint32_t row : assignment.rows()) trailer.set_loss(trailer.loss() + row);
   }
   if (lease.kind() != v1::Lease::TRAIN) return answer;
   SumTree<Floats> tree(lease.assignments_size());
