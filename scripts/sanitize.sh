@@ -3,6 +3,6 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-threaded=(//cli:one_process_test //server:listener_test //worker:weight_receiver_test)
-scripts/bazel test --config=asan //server/... "${threaded[@]}"
-scripts/bazel test --config=tsan //server/... "${threaded[@]}"
+for sanitizer in asan tsan; do
+  scripts/bazel test --config="$sanitizer" //server/... //worker:weight_receiver_test //cli:one_process_test
+done

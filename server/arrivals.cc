@@ -12,12 +12,13 @@ absl::Status Arrivals::AddTrailer(const Grant& grant, const v1::Trailer& trailer
   if (part ? grant.kind != v1::Lease::TRAIN : grant.kind == v1::Lease::TRAIN && !failed) {
     return Violation("a training lease needs a contribution, and a validation takes none");
   }
+  const bool non_finite = failed || !AllFinite(part.data(), part.size());
   Arrival& arrival = by_lease_[grant.id];
   if (!arrival.shards.contains(0)) {
     arrival.trailer = trailer;
-    arrival.part = part;
+    arrival.part = std::move(part);
   }
-  return Count(grant, 0, failed || !AllFinite(part.data(), part.size()));
+  return Count(grant, 0, non_finite);
 }
 
 absl::Status Arrivals::AddStaged(const Grant& grant, int shard, bool non_finite) {

@@ -267,11 +267,11 @@ absl::Status Coordinator::Start() {
   ASSIGN_OR_RETURN(const v1::Holdings own, keeper_.Holdings());
   const int64_t incarnation = NextIncarnation(own, followers_);
   std::optional<Checkpoint> origin = std::exchange(options_.origin, std::nullopt);
+  fresh_ = origin.has_value();
   if (origin) {
     RETURN_IF_ERROR(
         WriteOrigin(*std::move(origin), first->second.ready.value_or(v1::Ready()), incarnation));
   }
-  fresh_ = origin.has_value();
   return Resume(incarnation);
 }
 

@@ -52,10 +52,11 @@ class Cluster:
         return json.loads(accrual("status", self.addresses[shard], "--json").stdout)
 
 
-def await_checkpoint(process, out):
-    """Follows a job's epochs until it has a checkpoint with some training in it."""
+def await_checkpoint(process, out, count=1):
+    """Follows a job's epochs until it has written that many checkpoints since it last (re)started."""
     process.expect(r"epoch \d+/")
-    while '"event":"checkpoint"' not in (out / "metrics.jsonl").read_text():
+    metrics = out / "metrics.jsonl"
+    while metrics.read_text().split('"resume"')[-1].count('"checkpoint"') < count:
         process.expect(r"epoch \d+/")
 
 

@@ -1,17 +1,19 @@
 """A run goes on from its folder, and never from anything else in silence."""
 
+import contextlib
 import json
 import os
 import re
 import resource
 import shutil
 import signal
+import subprocess
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.cluster import kill
+from tests.cluster import await_checkpoint, caught_in, kill, trap
 from tests.harness import ROOT, accrual, model_bytes, sets, summary, train
 
 LONG = sets("training.epochs=30", "checkpoint.every_rounds=10")
@@ -41,7 +43,8 @@ def interrupted(tmp_path, small_job, start):
     """The folder of a job on two servers after Ctrl-C."""
     out = tmp_path / "out"
     job = start("train", small_job, "--out", out, "--servers", 2, *LONG)
-    job.expect("epoch 5/")
+    job.expect("epoch 3/")
+    await_checkpoint(job, out, 3)
     os.killpg(job.pid, signal.SIGINT)
     assert "resumes the job" in job.finish(75)
     return out
@@ -60,6 +63,21 @@ def test_ctrl_c_loses_no_update(tmp_path, small_job, interrupted):
     assert resumed_from(result.stderr) == updates
     assert model_bytes(interrupted) == model_bytes(tmp_path / "calm")
     assert len(checkpoints(interrupted)) == 1
+
+
+def test_a_second_signal_does_not_wait_for_a_disk_that_hangs(small_job, cluster):
+    job = cluster(small_job, 1, "--min-workers", 2, *LONG)
+    job.serve(0)
+    job.worker()
+    job.leader.expect("joined with")
+    pipe = trap(job.out / "checkpoints/0001-0000000010.0-of-1.ckpt")
+    job.worker()
+    with caught_in(pipe):
+        while job.leader.popen.poll() is None:
+            job.leader.popen.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                job.leader.popen.wait(0.5)
+    job.leader.finish(75)
 
 
 def test_eval_and_predict_use_an_unfinished_runs_checkpoint(small_job, interrupted):
@@ -143,10 +161,10 @@ def test_resume_from_carries_over_what_still_fits(tmp_path, small_job, interrupt
     assert model_bytes(tmp_path / "same") == model_bytes(tmp_path / "calm")
     assert "already finished" in go_on("same")
 
-    log = go_on("other", "optimizer={type: adam}", "training.slots=3", "training.epochs=12")
+    log = go_on("other", "optimizer={type: adam}", "training.slots=3", "training.epochs=25")
     assert "starts over" in log
     assert "starts afresh" in log
-    assert summary(tmp_path / "other")["examples"] == 12 * 1001
+    assert summary(tmp_path / "other")["examples"] == 25 * 1001
     assert "epoch 1/" not in log
 
     assert "raise training.epochs" in go_on("none", "training.epochs=2", code=2)
@@ -174,7 +192,7 @@ def test_files_that_cannot_be_written_keep_the_older_checkpoints(tmp_path, small
     job = cluster(small_job, 1, *sets("training.epochs=1000000", "checkpoint.every_rounds=10"))
     job.serve(0)
     job.worker()
-    job.leader.expect("epoch 3/")
+    await_checkpoint(job.leader, job.out, 3)
     unlimited = resource.prlimit(job.leader.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(job.leader.pid, resource.RLIMIT_FSIZE, (100_000, unlimited[1]))
     kept = job.leader.expect(r"no checkpoint of .*File too large; the one of update (\d+) is")[1]

@@ -170,8 +170,8 @@ def test_train_restarts_every_kind_of_child(tmp_path, small_job, start):
     for victim, name in [(worker, "a worker"), (follower, "shard 1"), (leader, "shard 0")]:
         os.kill(victim, signal.SIGKILL)
         job.expect(f"{name} was killed .* starting another")
-        job.expect(r"epoch \d+/")
-    assert len(re.findall("resuming from the checkpoint of update [1-9]", job.finish())) == 2
+        job.expect("joined" if victim == worker else "resuming from the checkpoint of update [1-9]")
+    job.finish()
     assert model_bytes(out) == model_bytes(tmp_path / "calm")
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.cluster import kill
+from tests.cluster import await_checkpoint, kill
 from tests.harness import accrual, model_bytes, sets, train
 
 MODES = {
@@ -103,9 +103,7 @@ def test_shard_0_without_its_state_is_noticed(tmp_path, interrupted):
     for folder in job.folders:
         shutil.copytree(folder / "checkpoints", old / "checkpoints", dirs_exist_ok=True)
     job.worker()
-    # Until shard 1 is at least two checkpoints ahead of the copy.
-    while (job.out / "metrics.jsonl").read_text().split('"resume"')[-1].count('"checkpoint"') < 2:
-        job.leader.expect(r"epoch \d+/")
+    await_checkpoint(job.leader, job.out, 2)
     kill(job.leader)
     assert "shard 0's folder only at" in job.serve(0, out=old).finish(2)
 
