@@ -129,8 +129,9 @@ def test_a_kill_while_the_model_is_written(tmp_path, small_job, cluster):
 
 
 def test_asp_counts_every_example_once_across_kills(small_job, cluster):
-    job = cluster(small_job, 2, *sets("training.consistency=asp", "training.epochs=30"))
-    job.serve_all(*sets("checkpoint.every_rounds=7"))
+    settings = sets("training.consistency=asp", "training.epochs=30", "checkpoint.every_rounds=7")
+    job = cluster(small_job, 2, *settings)
+    job.serve_all()
     workers = [job.worker() for _ in range(2)]
     for index in (0, 1):
         await_checkpoint(job.leader, job.out)
