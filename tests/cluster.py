@@ -53,7 +53,7 @@ class Cluster:
 
 
 def await_checkpoint(process, out, count=1):
-    """Follows a job's epochs until it has written that many checkpoints since it last (re)started."""
+    """Follows a job's epochs until it has written that many checkpoints since its last start."""
     process.expect(r"epoch \d+/")
     metrics = out / "metrics.jsonl"
     while metrics.read_text().split('"resume"')[-1].count('"checkpoint"') < count:
