@@ -5,6 +5,7 @@
 
 #include "cli/command.h"
 #include "cli/trained_model.h"
+#include "common/auc.h"
 #include "common/job.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -44,22 +45,30 @@ absl::Status Run(const Flags& flags) {
   ASSIGN_OR_RETURN(const TrainedModel model, LoadTrainedModel(flags.model));
   ASSIGN_OR_RETURN(const Dataset dataset, LoadRows(flags, model));
   PassTotals totals;
+  double weight = 0;
+  std::vector<Ranked> ranked;
   RETURN_IF_ERROR(
       RunOverDataset(flags.model, model, dataset, [&](Replica& replica, Buffer& weights) {
-        ASSIGN_OR_RETURN(totals, replica.Validate(weights));
+        ASSIGN_OR_RETURN(totals, replica.Validate(weights, &ranked));
+        weight = replica.weight();
         return absl::OkStatus();
       }));
-  const double loss = totals.loss.loss / static_cast<double>(dataset.rows());
+  const double loss = totals.loss.loss / weight;
   const double accuracy = totals.loss.correct / static_cast<double>(dataset.rows());
   const bool has_accuracy = model.job.loss() != v1::Job::MSE;
+  const bool has_auc = !ranked.empty();
+  const double auc = Auc(std::move(ranked));
   if (flags.json) {
-    std::cout << nlohmann::ordered_json{
+    nlohmann::ordered_json json = {
         {"rows", dataset.rows()},
         {"loss", loss},
         {"accuracy", has_accuracy ? nlohmann::ordered_json(accuracy) : nullptr}};
+    if (has_auc) json["auc"] = auc;
+    std::cout << json;
   } else {
     std::cout << absl::StrFormat("%s rows  loss %.4g", FormatCount(dataset.rows()), loss);
     if (has_accuracy) std::cout << absl::StrFormat("  accuracy %.2f%%", 100 * accuracy);
+    if (has_auc) std::cout << absl::StrFormat("  auc %.4g", auc);
   }
   std::cout << "\n";
   return absl::OkStatus();

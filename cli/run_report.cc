@@ -64,7 +64,7 @@ absl::StatusOr<RunReport> ReadRunReport(const std::filesystem::path& folder) {
     report.validation_accuracy = NumberOrNull(summary, "validation_accuracy");
   }));
   RETURN_IF_ERROR(ReadObjects(folder / kMetricsFile, true, [&](const Json& line) {
-    if (line.at("event") != "epoch") return;
+    if (line.at("event") != "epoch" && line.at("event") != "validation") return;
     if (const std::optional<double> accuracy = NumberOrNull(line, "validation_accuracy")) {
       report.validations.push_back({line.at("training_seconds").get<double>(), *accuracy});
     }

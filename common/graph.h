@@ -40,6 +40,13 @@ inline bool IsTrained(const v1::Parameter& parameter) {
   return parameter.kind() == v1::Parameter::WEIGHT && !parameter.frozen();
 }
 
+// The elements at the start of the flat buffer that are not of kind WEIGHT.
+inline int64_t StatisticsCount(const v1::Graph& graph) {
+  const auto weight =
+      std::ranges::find(graph.parameters(), v1::Parameter::WEIGHT, &v1::Parameter::kind);
+  return weight != graph.parameters().end() ? weight->offset() : 0;
+}
+
 // Gives `tensor` the next `count` elements of the flat buffer.
 inline void PlaceTensor(v1::Parameter& tensor, int64_t count, v1::Graph& graph) {
   constexpr int64_t kAlignment = 64;  // 256 bytes, which GPU libraries assume.

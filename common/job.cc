@@ -59,6 +59,7 @@ class Resolver {
       return Error("optimizer.keep_state", "the server's optimizer always keeps its state; move ",
                    "the key to local_optimizer");
     }
+    RETURN_IF_ERROR(ResolveBest());
     ResolveTraining();
     ResolveCompression();
     InheritLocalOptimizer();
@@ -107,6 +108,29 @@ class Resolver {
     if (error) return BadInput(path.string(), ": ", error.message());
     job_.set_folder((folder / "").string());
     return absl::OkStatus();
+  }
+
+  absl::Status ResolveBest() {
+    if (!IsExternal(job_) && !Validates(job_) && NeedsValidation(job_)) {
+      return Error(job_.has_best() ? "best" : "training.validate_every",
+                   "needs data.validation or data.validation_split; add one, or remove this");
+    }
+    if (!job_.best().has_metric()) {
+      if (job_.best().has_mode()) return Error("best.mode", "needs best.metric; add that");
+      if (!job_.best().has_patience()) job_.clear_best();
+      return absl::OkStatus();
+    }
+    v1::Best& best = *job_.mutable_best();
+    // As the summary spells them.
+    for (const std::string_view name : {"loss", "accuracy", "auc"}) {
+      if (best.metric() == absl::StrCat("validation_", name)) best.set_metric(name);
+      if (best.metric() != name) continue;
+      if (!best.has_mode()) best.set_mode(name == "loss" ? v1::Best::MIN : v1::Best::MAX);
+      return absl::OkStatus();
+    }
+    if (!IsExternal(job_)) return Error("best.metric", "must be loss, accuracy or auc");
+    if (best.has_mode()) return absl::OkStatus();
+    return Error("best.mode", "is missing; write max if a higher value is better, and else min");
   }
 
   // A key of the other mode is only warned of, so that changing `consistency` alone works.

@@ -41,6 +41,11 @@ inline bool Validates(const v1::Job& job) {
   return job.data().has_validation() || job.data().has_validation_split();
 }
 
+// Whether it has keys that would do nothing without validation data.
+inline bool NeedsValidation(const v1::Job& job) {
+  return job.has_best() || job.training().has_validate_every();
+}
+
 // Whether the model depends on a v1::Preprocessing, which its training data may give.
 inline bool LearnsPreprocessing(const v1::Job& job) {
   return !job.data().train().path().empty() || job.data().standardize();

@@ -41,7 +41,11 @@ TEST_P(Conformance, Losses) {
       std::memcpy(&loss, Read(totals, 2).data(), sizeof(loss));
       Values x = Widen(outputs);
       const Values y = Widen(targets);
-      EXPECT_NEAR(loss, 2 * reference::Loss(spec, x, y), 1e-6 * loss + 1e-12);
+      double weight = 0;
+      for (int64_t row = 0; row < spec.batch; ++row)
+        weight += ExampleWeight(spec, row, targets.data());
+      const double mean = reference::Loss(spec, x, y) / static_cast<double>(spec.batch);
+      EXPECT_NEAR(loss, 2 * weight * mean, 1e-6 * loss + 1e-12);
 
       // By central differences, which share no formula with the kernel.
       constexpr double kStep = 1e-4;

@@ -22,7 +22,8 @@ struct LossSpec {
   constexpr int64_t targets() const { return kind == LossKind::kCrossEntropy ? 1 : outputs; }
 };
 
-// Sums over examples. An example with several binary labels can be correct in part.
+// Sums over examples, with each loss times its ExampleWeight. An example with several binary labels
+// can be correct in part.
 struct LossTotals {
   double loss = 0;
   double correct = 0;
@@ -69,7 +70,7 @@ inline LossTotals ExampleLoss(const LossSpec& spec, int64_t row, const float* ou
       const double probability = exp(output[i] - top) / sum;
       gradient[i] = static_cast<float>((mass * probability - wanted(i)) * per_example);
     }
-    return {loss * (static_cast<double>(spec.batch) / weight_sum), best == label ? 1.0 : 0.0};
+    return {loss, best == label ? 1.0 : 0.0};
   }
 
   const auto count = static_cast<double>(n);

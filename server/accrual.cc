@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
+#include "common/graph.h"
 #include "common/host.h"
 #include "common/status.h"
 #include "kernels/cpu/cpu_device.h"
@@ -31,13 +33,18 @@ int BuffersOf(const Plan& plan, StateKind kind) {
   return MomentumPerSlot(plan.job()) ? plan.SlotsIn(0) : 1;
 }
 
-std::vector<Segment> CutPieces(const std::vector<Segment>& segments) {
+// No piece reaches across one of `cuts`.
+std::vector<Segment> CutPieces(const std::vector<Segment>& segments,
+                               const std::set<int64_t>& cuts = {}) {
   std::vector<Segment> pieces;
   for (const Segment& segment : segments) {
-    for (size_t begin = segment.begin; begin < segment.end; begin += kPieceElements) {
+    for (size_t begin = segment.begin; begin < segment.end; begin = pieces.back().end) {
       Segment& piece = pieces.emplace_back(segment);
       piece.begin = begin;
       piece.end = std::min(begin + kPieceElements, segment.end);
+      if (const auto cut = cuts.upper_bound(static_cast<int64_t>(begin)); cut != cuts.end()) {
+        piece.end = std::min<size_t>(piece.end, *cut);
+      }
     }
   }
   return pieces;
@@ -68,7 +75,9 @@ Contribution Contribution::Of(const v1::Order::Settle& settle, Floats values) {
           .count = settle.count(),
           .version = settle.version(),
           .values = std::move(values),
-          .unused = {settle.unused().begin(), settle.unused().end()}};
+          .unused = {settle.unused().begin(), settle.unused().end()},
+          .written = {settle.written().begin(), settle.written().end()},
+          .weights = {settle.weights().begin(), settle.weights().end()}};
 }
 
 int StateBuffers(const Plan& plan) {
@@ -83,7 +92,7 @@ Accrual::Accrual(const Plan& plan, const v1::Graph& graph, const v1::Shard& shar
       optimizer_(plan.job().optimizer()),
       graph_(graph),
       shard_(shard),
-      whole_(Cut({})),
+      whole_(WholeOf(SegmentsOf(optimizer_, graph, shard))),
       latest_(whole_),
       threads_(ThreadsFor(SizeOf(shard))),
       cpu_(MakeCpuDevice(1)),
@@ -106,17 +115,38 @@ Accrual::Accrual(const Plan& plan, const v1::Graph& graph, const v1::Shard& shar
   }
 }
 
-Accrual::Parts Accrual::Cut(const std::set<int>& unused) const {
+Accrual::Parts Accrual::WholeOf(const std::vector<Segment>& segments) {
+  return {{}, {}, 0, segments, CutPieces(segments)};
+}
+
+Accrual::Parts Accrual::Cut(const std::set<int>& unused, const std::set<int>& written) const {
   v1::Graph graph = graph_;
+  const auto& skipped = position_.skipped_updates();
+  std::set<int64_t> cuts;
   for (int i = 0; i < graph.parameters_size(); ++i) {
     v1::Parameter& parameter = *graph.mutable_parameters(i);
-    if (parameter.kind() == v1::Parameter::WEIGHT && unused.contains(i)) parameter.set_frozen(true);
+    if (skipped.contains(i) || skipped.contains(i - 1))
+      cuts.insert(parameter.offset() - shard_.begin());
+    if (parameter.frozen() && written.contains(i)) {
+      parameter.set_frozen(false);
+      parameter.set_kind(v1::Parameter::MEAN);
+    } else if (IsTrained(parameter) && unused.contains(i)) {
+      parameter.set_frozen(true);
+    }
   }
   const std::vector<Segment> segments = SegmentsOf(optimizer_, graph, shard_);
-  return {unused, segments, CutPieces(segments)};
+  return {unused, written, skipped.size(), segments, CutPieces(segments, cuts)};
 }
 
 void Accrual::Add(Contribution contribution) {
+  std::vector<double>& weights = contribution.weights;
+  for (int i = static_cast<int>(weights.size()); i < contribution.count; ++i) {
+    weights.push_back(
+        static_cast<double>(plan_.ExamplesOf(contribution.round, contribution.first + i)));
+  }
+  if (std::ranges::max(weights) == 0) {
+    for (int i = 0; i < graph_.parameters_size(); ++i) contribution.unused.insert(i);
+  }
   const v1::Training& training = plan_.job().training();
   if (training.consistency() == v1::Training::ASP) return due_.push_back(std::move(contribution));
   if (training.accrue()) return AddToRound(std::move(contribution));
@@ -125,27 +155,30 @@ void Accrual::Add(Contribution contribution) {
 
 void Accrual::AddToRound(Contribution contribution) {
   const int slots = plan_.SlotsIn(contribution.round);
-  if (!round_sum_) {
-    round_sum_.emplace(slots);
-    round_unused_ = contribution.unused;
-  }
-  std::erase_if(round_unused_, [&](int index) { return !contribution.unused.contains(index); });
+  if (!round_)
+    round_ = {SumTree<Floats>(slots), contribution.unused, {}, std::vector<double>(slots)};
+  Round& round = *round_;
+  std::erase_if(round.unused, [&](int index) { return !contribution.unused.contains(index); });
+  round.written.merge(contribution.written);
+  std::ranges::copy(contribution.weights, round.weights.begin() + contribution.first);
   // The newcomer takes in one sibling at each level, and which of two comes first changes no bit.
-  round_sum_->Add(
+  round.sum.Add(
       contribution.first, contribution.count, contribution.values,
       [&](Floats& left, const Floats& right) {
         contribution.addends.push_back(left.data() == contribution.values.data() ? right : left);
         left = contribution.values;
       });
-  const bool complete = round_sum_->complete();
+  const bool complete = round.sum.complete();
   // The update adds them itself, in its own pass, unless it needs the whole sum first.
   if (!complete || clips() || optimizer_.type() == v1::Optimizer::MUON) AddUp(contribution);
   if (!complete) return;
   contribution.first = 0;
   contribution.count = slots;
-  contribution.unused = round_unused_;
+  contribution.unused = std::move(round.unused);
+  contribution.written = std::move(round.written);
+  contribution.weights = std::move(round.weights);
   due_.push_back(std::move(contribution));
-  round_sum_.reset();
+  round_.reset();
 }
 
 void Accrual::AddUp(Contribution& contribution) {
@@ -203,10 +236,18 @@ absl::Status Accrual::Update(double norm) {
       weights_.data(),
       updated.data(),
       {State(kFirstMoment, first), State(kSecondMoment, first), State(kMeanGradient, first)}};
-  RETURN_IF_ERROR(Apply(StepFor(contribution, examples, factor, norm),
-                        AveragingFor(contribution, examples), operands, contribution));
+  Steps steps = {{0, StepFor(contribution, examples, factor, norm, 0)}};
+  for (const auto& [index, skipped] : position_.skipped_updates()) {
+    if (!steps.contains(skipped))
+      steps[skipped] = StepFor(contribution, examples, factor, norm, skipped);
+  }
+  RETURN_IF_ERROR(Apply(steps, AveragingFor(contribution, examples), operands, contribution));
 
   weights_ = std::move(updated);
+  for (const int index : contribution.unused) {
+    if (index < 0 || index >= graph_.parameters_size()) continue;
+    if (IsTrained(graph_.parameters(index))) ++(*position_.mutable_skipped_updates())[index];
+  }
   const int64_t staleness = position_.version() - contribution.version;
   position_.set_staleness_sum(position_.staleness_sum() + staleness);
   position_.set_staleness_max(std::max(position_.staleness_max(), staleness));
@@ -220,7 +261,7 @@ absl::Status Accrual::Update(double norm) {
 }
 
 ModelStep Accrual::StepFor(const Contribution& contribution, int64_t examples, double factor,
-                           double norm) const {
+                           double norm, int64_t skipped) const {
   const v1::Job& job = plan_.job();
   // With the correction, a contribution stands in for its whole round and moves the weights by
   // its part of that round's step. So ASP moves as far in a round as BSP, with any optimizer.
@@ -233,16 +274,32 @@ ModelStep Accrual::StepFor(const Contribution& contribution, int64_t examples, d
   }
   // Adagrad's sum of squares and its decay must grow by the round too.
   const bool sums_by_round = CorrectsStaleness(job) && optimizer_.type() == v1::Optimizer::ADAGRAD;
-  const int64_t steps_before = MomentumPerSlot(job) || sums_by_round
-                                   ? contribution.round - position_.optimizer_round()
-                                   : position_.version() - position_.optimizer_version();
-  ModelStep step = MakeStep(optimizer_, steps_before + 1, factor * part);
+  const int64_t steps_before =
+      MomentumPerSlot(job) || sums_by_round
+          ? contribution.round - position_.optimizer_round() - skipped / plan_.SlotsIn(0)
+          : position_.version() - position_.optimizer_version() - skipped;
+  ModelStep step = MakeStep(optimizer_, std::max<int64_t>(steps_before, 0) + 1, factor * part);
   if (sums_by_round) step.elementwise.beta_gain = static_cast<float>(part);
   step.elementwise.nesterov |= MomentumPerSlot(job);
   double scale = 1 / part;
+  // In the order of the slots. Where each weight is its rows, the factor is exactly 1.
+  const double weight =
+      std::accumulate(contribution.weights.begin(), contribution.weights.end(), 0.0);
+  if (plan_.IsOneMean(contribution.round) && weight > 0)
+    scale *= static_cast<double>(examples) / weight;
   if (clips()) scale *= NormRule::Clip(optimizer_.clip_norm()).FactorFor(scale * norm);
   step.elementwise.gradient_scale = step.direction.gradient_scale = static_cast<float>(scale);
   return step;
+}
+
+int64_t Accrual::SkippedAt(size_t element) const {
+  const auto& skipped = position_.skipped_updates();
+  if (skipped.empty()) return 0;
+  const auto after =
+      std::ranges::upper_bound(graph_.parameters(), shard_.begin() + static_cast<int64_t>(element),
+                               {}, &v1::Parameter::offset);
+  const auto found = skipped.find(static_cast<int>(after - graph_.parameters().begin()) - 1);
+  return found != skipped.end() ? found->second : 0;
 }
 
 bool Accrual::Averaging::Apply(Segment::Role role, const UpdateOperands& block) const {
@@ -265,9 +322,12 @@ Accrual::Averaging Accrual::AveragingFor(const Contribution& contribution, int64
   return {1 / slots, static_cast<float>(contribution.count) / slots};
 }
 
-absl::Status Accrual::Apply(const ModelStep& step, const Averaging& averaging,
+absl::Status Accrual::Apply(const Steps& steps, const Averaging& averaging,
                             const UpdateOperands& operands, const Contribution& contribution) {
-  if (latest_.unused != contribution.unused) latest_ = Cut(contribution.unused);
+  if (latest_.unused != contribution.unused || latest_.written != contribution.written ||
+      latest_.behind != position_.skipped_updates().size()) {
+    latest_ = Cut(contribution.unused, contribution.written);
+  }
   std::atomic<bool> finite = true;
   threads_.Run(latest_.pieces.size(), [&](size_t index) {
     const Segment& piece = latest_.pieces[index];
@@ -277,6 +337,7 @@ absl::Status Accrual::Apply(const ModelStep& step, const Averaging& averaging,
                 operands.updated + piece.begin);
       return;
     }
+    const ModelStep& step = steps.at(SkippedAt(piece.begin));
     alignas(64) std::array<float, kBlockElements> sum;  // It never leaves the nearest cache.
     for (size_t i = piece.begin; i < piece.end; i += kBlockElements) {
       UpdateOperands block =
@@ -291,6 +352,7 @@ absl::Status Accrual::Apply(const ModelStep& step, const Averaging& averaging,
   });
   for (const Segment& segment : latest_.segments) {
     if (segment.rows == 0) continue;
+    const ModelStep& step = steps.at(SkippedAt(segment.begin));
     ASSIGN_OR_RETURN(const SegmentUpdate update, PrepareUpdate(*cpu_, optimizer_, segment, &step,
                                                                operands, muon_workspace_.data()));
     if (!UpdateWeights(*update.step, update.operands)) finite = false;

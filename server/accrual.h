@@ -34,6 +34,10 @@ struct Contribution {
   // The parameters that none of these slots used, by index. As in PyTorch, an update passes over
   // them.
   std::set<int> unused = {};
+  // The frozen parameters that any of them wrote to, which then move as running statistics do.
+  std::set<int> written = {};
+  // By slot: the terms that its loss is a mean of. Empty if those are its rows.
+  std::vector<double> weights = {};
   // The last steps up the sum tree, which are still to be added to `values`, in turn.
   std::vector<Floats> addends = {};
 };
@@ -67,7 +71,7 @@ class Accrual {
   absl::Status Update(double norm);
 
   // Whether the weights include all that was added.
-  bool settled() const { return !round_sum_ && waiting_.empty() && due_.empty(); }
+  bool settled() const { return !round_ && waiting_.empty() && due_.empty(); }
   Snapshot current() const { return {position_.version(), weights_}; }
   // A pinned version is served in place of the current one, as for a validation.
   void Pin(bool pin) { pinned_ = pin ? std::optional(current()) : std::nullopt; }
@@ -87,29 +91,44 @@ class Accrual {
     bool Apply(Segment::Role role, const UpdateOperands& block) const;
   };
 
+  // The model, cut wherever an update treats neighbours differently.
   struct Parts {
     std::set<int> unused;  // These count as frozen.
+    std::set<int> written;
+    size_t behind = 0;  // How many tensors have pieces of their own, for their skipped updates.
     std::vector<Segment> segments;
     std::vector<Segment> pieces;  // The same, in whole blocks for a thread to take.
   };
 
+  // Of the round that is being added up.
+  struct Round {
+    SumTree<Floats> sum;
+    std::set<int> unused;
+    std::set<int> written;
+    std::vector<double> weights;
+  };
+  // From the number of updates that a tensor has skipped, its step.
+  using Steps = std::map<int64_t, ModelStep>;
+
   void AddToRound(Contribution contribution);
   void AddInSlotOrder(Contribution contribution);
-  ModelStep StepFor(const Contribution& contribution, int64_t examples, double factor,
-                    double norm) const;
+  ModelStep StepFor(const Contribution& contribution, int64_t examples, double factor, double norm,
+                    int64_t skipped) const;
+  int64_t SkippedAt(size_t element) const;
   void AddUp(Contribution& contribution);
   Averaging AveragingFor(const Contribution& contribution, int64_t examples) const;
-  Parts Cut(const std::set<int>& unused) const;
-  absl::Status Apply(const ModelStep& step, const Averaging& averaging,
-                     const UpdateOperands& operands, const Contribution& contribution);
+  static Parts WholeOf(const std::vector<Segment>& segments);
+  Parts Cut(const std::set<int>& unused, const std::set<int>& written) const;
+  absl::Status Apply(const Steps& steps, const Averaging& averaging, const UpdateOperands& operands,
+                     const Contribution& contribution);
   float* State(StateKind kind, int slot);
 
   const Plan& plan_;
   const v1::Optimizer& optimizer_;
   const v1::Graph graph_;
   const v1::Shard shard_;
-  const Parts whole_;
-  Parts latest_;  // Of the latest update.
+  const Parts whole_;  // Its blocks are those of the norm.
+  Parts latest_;       // Of the latest update.
   ThreadPool threads_;
   const std::unique_ptr<Device> cpu_;
   const Floats muon_workspace_;
@@ -119,8 +138,7 @@ class Accrual {
   std::optional<Snapshot> pinned_;
   // One buffer of a kind, or one for each slot.
   std::array<std::vector<Floats>, kStateKinds> state_;
-  std::optional<SumTree<Floats>> round_sum_;
-  std::set<int> round_unused_;
+  std::optional<Round> round_;
   std::map<int, Contribution> waiting_;  // Without accrual: the round so far, by slot.
   std::deque<Contribution> due_;
 };

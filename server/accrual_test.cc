@@ -1,5 +1,7 @@
 #include "server/accrual.h"
 
+#include <absl/strings/str_cat.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -22,15 +24,28 @@ class OneWeight {
   // Returns the weight afterwards.
   float Push(int round, int slot, float gradient, int64_t version = 0) {
     const float leaf = plan_.Assign(round, slot).share() * gradient;
-    accrual_.Add({round, slot, 1, version, Floats::Filled(1, leaf)});
-    while (accrual_.update_due()) status_ = accrual_.Update(std::sqrt(accrual_.Squares()[0]));
-    return *accrual_.current().weights.data();
+    return Add({round, slot, 1, version, Floats::Filled(1, leaf)});
+  }
+
+  // As a worker does whose loss is a mean of `weight` terms.
+  float PushWeighted(int round, int slot, float gradient, double weight) {
+    const v1::Assignment assignment = plan_.Assign(round, slot);
+    const double factor = assignment.weighted() ? weight / assignment.rows_size() : 1;
+    const auto leaf = static_cast<float>(assignment.share() * factor * gradient);
+    return Add(
+        {.round = round, .first = slot, .values = Floats::Filled(1, leaf), .weights = {weight}});
   }
 
   const Accrual& accrual() const { return accrual_; }
   const absl::Status& status() const { return status_; }
 
  private:
+  float Add(Contribution contribution) {
+    accrual_.Add(std::move(contribution));
+    while (accrual_.update_due()) status_ = accrual_.Update(std::sqrt(accrual_.Squares()[0]));
+    return *accrual_.current().weights.data();
+  }
+
   static v1::Graph MakeGraph() {
     v1::Graph graph;
     graph.set_size(1);
@@ -50,6 +65,34 @@ TEST(AccrualTest, BspUpdatesOnceARound) {
   EXPECT_FLOAT_EQ(model.Push(0, 0, 2), 0.7);
   EXPECT_EQ(model.accrual().current().version, 1);
   EXPECT_EQ(model.accrual().position().examples(), 128);
+}
+
+TEST(AccrualTest, ARoundIsOneWeightedMeanWhichIsThenClipped) {
+  for (const auto& [clip_norm, step] : {std::pair{"100", 0.25}, {"2", 0.2}}) {
+    OneWeight model({absl::StrCat("optimizer.clip_norm=", clip_norm)});
+    model.PushWeighted(0, 1, 4, 10);
+    EXPECT_NEAR(model.PushWeighted(0, 0, 2, 30), 1 - step, 1e-6);
+  }
+}
+
+TEST(AccrualTest, AContributionThatIsAStepOfItsOwnIgnoresItsWeight) {
+  for (const char* mode :
+       {"training.consistency=asp", "training.accrue=false", "training.reduction=sum"}) {
+    OneWeight weighted({mode});
+    OneWeight plain({mode});
+    weighted.PushWeighted(0, 0, 2, 30);
+    plain.Push(0, 0, 2);
+    EXPECT_EQ(weighted.PushWeighted(0, 1, 4, 10), plain.Push(0, 1, 4)) << mode;
+  }
+}
+
+TEST(AccrualTest, ARoundWithoutWeightLeavesTheOptimizerAlone) {
+  const char* adam = "optimizer={type: adamw, lr: 0.1, weight_decay: 1}";
+  OneWeight interrupted({adam});
+  OneWeight plain({adam});
+  for (const int slot : {0, 1}) EXPECT_EQ(interrupted.PushWeighted(0, slot, 0, 0), 1);
+  for (const int slot : {0, 1}) EXPECT_EQ(interrupted.Push(1, slot, 2), plain.Push(0, slot, 2));
+  EXPECT_EQ(interrupted.accrual().position().examples(), 256);
 }
 
 TEST(AccrualTest, TheOrderOfArrivalDoesNotShow) {

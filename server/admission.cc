@@ -83,6 +83,10 @@ absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready) {
     return absl::FailedPreconditionError(
         "Ready needs a lane, a platform, and rows for each of the job's splits");
   }
+  if (!validates && NeedsValidation(job)) {
+    return BadInput("the job has `best` or training.validate_every, and the program nothing to ",
+                    "validate on; give accrual.join a `validation` and a `validate`");
+  }
   return absl::OkStatus();
 }
 

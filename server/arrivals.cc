@@ -8,7 +8,7 @@
 namespace accrual {
 
 absl::Status Arrivals::AddTrailer(const Grant& grant, const v1::Trailer& trailer, Floats part,
-                                  bool known_finite) {
+                                  bool known_finite, std::string outputs) {
   const bool failed = trailer.non_finite() || !std::isfinite(trailer.loss() + trailer.correct());
   if (part ? grant.kind != v1::Lease::TRAIN : grant.kind == v1::Lease::TRAIN && !failed) {
     return Violation("a training lease needs a contribution, and a validation takes none");
@@ -18,6 +18,7 @@ absl::Status Arrivals::AddTrailer(const Grant& grant, const v1::Trailer& trailer
   if (!arrival.shards.contains(0)) {
     arrival.trailer = trailer;
     arrival.part = std::move(part);
+    arrival.outputs = std::move(outputs);
   }
   return Count(grant, 0, non_finite);
 }

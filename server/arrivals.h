@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 
 #include "common/floats.h"
 #include "server/scheduler.h"
@@ -18,6 +19,7 @@ struct Arrival {
   int64_t lease = 0;
   v1::Trailer trailer = {};
   Floats part = {};           // Shard 0's.
+  std::string outputs = {};   // Of a validation.
   std::set<int> shards = {};  // That have received theirs.
   bool non_finite = false;
   bool whole = false;
@@ -30,7 +32,7 @@ class Arrivals {
 
   // Both return a fault of the worker's.
   absl::Status AddTrailer(const Grant& grant, const v1::Trailer& trailer, Floats part,
-                          bool known_finite);
+                          bool known_finite, std::string outputs);
   absl::Status AddStaged(const Grant& grant, int shard, bool non_finite);
 
   std::optional<Arrival> Pop();

@@ -20,6 +20,7 @@ class Checkpointer {
     int64_t version = 0;
     int64_t epochs_ended = 0;
     int64_t round = 0;
+    int64_t validated_version = 0;
 
     bool operator==(const Mark&) const = default;
   };

@@ -20,7 +20,7 @@ namespace event {
 // A message that is more than a heartbeat or a chunk.
 struct Received {
   std::shared_ptr<Link> link;
-  v1::ClientMessage message;
+  v1::ClientMessage message;  // With a trailer, its `outputs` are all that came before it.
   // With a trailer: all of the chunks that came before it, or nothing if there were none.
   Floats contribution = {};
   bool known_finite = false;  // It needs no more checking.

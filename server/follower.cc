@@ -218,9 +218,10 @@ absl::Status Follower::CarryOut(const v1::Order& order, Share& share, Accrual& a
     case v1::Order::kServe:
       if (order.serve().version() != served.version) return OutOfStep();
       if (const Roster::Peer* peer = roster_.Find(order.serve().worker())) {
-        peer->link->Send(
-            {}, {served.weights,
-                 PullCodec(share.start.job().training(), order.serve().whole()).On(share.shard)});
+        const Codec codec = order.serve().uncompressed()
+                                ? Codec()
+                                : PullCodec(share.start.job().training(), order.serve().whole());
+        peer->link->Send({}, {served.weights, codec.On(share.shard)});
       }
       break;
     case v1::Order::kSettle: {

@@ -8,7 +8,7 @@ namespace accrual {
 namespace {
 
 // Reads from the end, since all before the first line of an earlier version stays.
-size_t BytesToKeep(std::string_view text, int64_t version, int64_t epochs_ended) {
+size_t BytesToKeep(std::string_view text, int64_t version, const v1::Record& record) {
   text = text.substr(0, text.rfind('\n') + 1);  // A kill may have torn the last line.
   size_t keep = text.size();
   while (!text.empty()) {
@@ -17,7 +17,8 @@ size_t BytesToKeep(std::string_view text, int64_t version, int64_t epochs_ended)
     const bool valid = line.is_object() && line["updates"].is_number();
     if (valid && line["updates"] < version) break;
     if (!valid || line["updates"] > version || line["event"] == "end" ||
-        (line["event"] == "epoch" && line["epoch"] > epochs_ended)) {
+        (line["event"] == "epoch" && line["epoch"] > record.epochs_ended()) ||
+        (line["event"] == "validation" && line["version"] > record.validated_version())) {
       keep = start;
     }
     text = text.substr(0, start);
@@ -25,17 +26,17 @@ size_t BytesToKeep(std::string_view text, int64_t version, int64_t epochs_ended)
   return keep;
 }
 
-std::string LinesToKeep(const Disk& disk, int64_t version, int64_t epochs_ended) {
+std::string LinesToKeep(const Disk& disk, int64_t version, const v1::Record& record) {
   const absl::StatusOr<Bytes> file = disk.Read(kMetricsFile);
   if (!file.ok()) return "";
-  return std::string(file->view.substr(0, BytesToKeep(file->view, version, epochs_ended)));
+  return std::string(file->view.substr(0, BytesToKeep(file->view, version, record)));
 }
 
 }  // namespace
 
-Journal::Journal(Disk& disk, int64_t version, int64_t epochs_ended, LinesCallback on_lines)
+Journal::Journal(Disk& disk, int64_t version, const v1::Record& record, LinesCallback on_lines)
     : on_lines_(std::move(on_lines)),
-      kept_(LinesToKeep(disk, version, epochs_ended)),
+      kept_(LinesToKeep(disk, version, record)),
       file_(disk, kMetricsFile, kept_->size()) {}
 
 void Journal::Append(const nlohmann::ordered_json& line) {

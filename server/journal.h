@@ -6,6 +6,7 @@
 #include <string>
 
 #include "common/disk.h"
+#include "proto/checkpoint.pb.h"
 #include "server/growing_file.h"
 
 namespace accrual {
@@ -17,7 +18,7 @@ class Journal {
   using LinesCallback = std::function<void(std::string lines, bool anew)>;
 
   // Goes on after the last line that a checkpoint at this point includes.
-  Journal(Disk& disk, int64_t version, int64_t epochs_ended, LinesCallback on_lines);
+  Journal(Disk& disk, int64_t version, const v1::Record& record, LinesCallback on_lines);
 
   bool empty() const { return file_.empty(); }
   void Append(const nlohmann::ordered_json& line);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/graph.h"
 #include "kernels/cpu/vector_math.h"
 
 namespace accrual {
@@ -21,9 +22,7 @@ size_t NearestCut(const std::vector<Segment>& segments, size_t wanted) {
 std::vector<v1::Shard> CutShards(const v1::Optimizer& optimizer, const v1::Graph& graph,
                                  int count) {
   const std::vector<Segment> segments = MakeSegments(optimizer, graph);
-  const auto weight =
-      std::ranges::find(graph.parameters(), v1::Parameter::WEIGHT, &v1::Parameter::kind);
-  const int64_t statistics = weight != graph.parameters().end() ? weight->offset() : 0;
+  const int64_t statistics = StatisticsCount(graph);
   std::vector<v1::Shard> shards(count);
   for (int i = 0; i < count; ++i) {
     shards[i].set_index(i);

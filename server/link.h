@@ -9,6 +9,9 @@
 
 namespace accrual {
 
+// The most that one validation's outputs may take, since one message has to hold them.
+inline constexpr size_t kMaxOutputBytes = size_t{1} << 30;
+
 struct Weights {
   Floats values = {};
   Codec codec = {};

@@ -41,6 +41,7 @@ void Adapt(Checkpoint& checkpoint, const Plan& plan, const v1::Graph& graph,
   const Plan old_plan(manifest.job(), before.train_data().rows());
   const int64_t epoch = old_plan.EpochOf(SlowestRound(position));
   record.set_epochs_ended(epoch);
+  record.set_validated_version(position.version());
   record.set_training_seconds(before.training_seconds());
   *record.mutable_time() = before.time();
   *record.mutable_departures() = before.departures();
@@ -71,6 +72,7 @@ void Adapt(Checkpoint& checkpoint, const Plan& plan, const v1::Graph& graph,
     checkpoint.buffers.resize(1);
     position.set_optimizer_version(position.version());
     position.set_optimizer_round(SlowestRound(position));
+    position.clear_skipped_updates();
   }
 }
 

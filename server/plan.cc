@@ -45,6 +45,13 @@ int64_t Plan::NextRound(int64_t round, int slot) const {
   return ExamplesOf(round, slot) > 0 ? round : (EpochOf(round) + 1) * rounds_per_epoch_;
 }
 
+bool Plan::IsOneMean(int64_t round) const {
+  const v1::Training& training = job_.training();
+  return training.consistency() == v1::Training::BSP && training.accrue() &&
+         training.reduction() == v1::Training::MEAN && !job_.has_local_optimizer() &&
+         SlotsIn(round) > 1;
+}
+
 double Plan::LrFactor(double from, double to) const {
   const auto per_epoch = static_cast<double>(examples_per_epoch_);
   return accrual::LrFactor(job_.schedule(), job_.training().epochs(), from / per_epoch,
@@ -73,6 +80,7 @@ v1::Assignment Plan::Assign(int64_t round, int slot) const {
   }
   const bool mean = job_.training().reduction() == v1::Training::MEAN;
   assignment.set_share(mean ? static_cast<float>(fraction) : 1);
+  assignment.set_weighted(IsOneMean(round));
   if (job_.has_local_optimizer()) {
     // Where the job would be if all slots kept pace with this one.
     const int64_t before = EpochOf(round) * examples_per_epoch_ + RowsBefore(round) * slots();

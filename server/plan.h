@@ -30,6 +30,9 @@ class Plan {
   // The slot's first round from `round` on, or rounds() if it has none.
   int64_t NextRound(int64_t round, int slot) const;
 
+  // Whether the means of several slots make up one mean, so that each counts by its weight.
+  bool IsOneMean(int64_t round) const;
+
   // The schedule's factor for a step over the examples [from, to) of the whole job.
   double LrFactor(double from, double to) const;
 

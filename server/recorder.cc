@@ -8,6 +8,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "common/auc.h"
 #include "common/job.h"
 #include "common/random.h"
 #include "common/safetensors.h"
@@ -15,6 +16,7 @@
 #include "common/text.h"
 #include "common/version.h"
 #include "server/admission.h"
+#include "server/best.h"
 #include "server/checkpoint_file.h"
 #include "server/run_folder.h"
 #include "server/score.h"
@@ -73,7 +75,7 @@ Recorder::Recorder(const Surroundings& surroundings, const v1::Graph& graph, con
       position_(position),
       record_(std::move(record)),
       on_progress_(watchers.on_progress),
-      journal_(disk_, position.version(), record_.epochs_ended(), watchers.on_lines),
+      journal_(disk_, position.version(), record_, watchers.on_lines),
       created_at_(clock_()),
       examples_before_(position.examples()),
       at_last_line_(position) {
@@ -139,7 +141,9 @@ void Recorder::Trained(int64_t round, const v1::Score& score) {
   // A running mean over about a twentieth of an epoch.
   const double weight =
       20 * Ratio(score.examples(), static_cast<double>(plan_.examples_per_epoch()));
-  recent_loss_ = std::lerp(recent_loss_.value_or(Loss(score)), Loss(score), std::min(weight, 1.0));
+  if (const double loss = Loss(score); !std::isnan(loss)) {
+    recent_loss_ = std::lerp(recent_loss_.value_or(loss), loss, std::min(weight, 1.0));
+  }
   ReportProgress();
   if (!last_line_at_ || clock_() >= *last_line_at_ + kSecondsBetweenLines) AppendProgress();
 }
@@ -169,14 +173,8 @@ void Recorder::ReportProgress() {
                                 Ratio(total - done, static_cast<double>(done - examples_before_))});
 }
 
-bool Recorder::IsBest(const v1::Score& validation) const {
-  const auto merit = [&](const v1::Score& score) {
-    return std::pair(Accuracy(plan_.job(), score), -Loss(score));
-  };
-  return !record_.has_best() || merit(validation) > merit(record_.best());
-}
-
-void Recorder::EndEpoch(int64_t version, const std::optional<v1::Score>& validation, Floats best) {
+// Returns the start of its line in the log.
+std::string Recorder::EndEpoch() {
   const int64_t epoch = record_.epochs_ended();
   *record_.mutable_train() = (*record_.mutable_open_epochs())[epoch];
   record_.mutable_open_epochs()->erase(epoch);
@@ -184,17 +182,27 @@ void Recorder::EndEpoch(int64_t version, const std::optional<v1::Score>& validat
   std::string line = absl::StrFormat("epoch %d/%d  train loss %.4g", epoch + 1,
                                      plan_.job().training().epochs(), Loss(record_.train()));
   AppendMetrics(record_.train(), "", line);
-  if (validation) {
-    *record_.mutable_validation() = *validation;
-    absl::StrAppendFormat(&line, "  validation loss %.4g", Loss(*validation));
-    if (const std::optional<double> accuracy = Accuracy(plan_.job(), *validation)) {
+  return line;
+}
+
+void Recorder::Validated(int64_t version, bool ends_epoch, const std::optional<v1::Score>& score,
+                         Floats best) {
+  const int64_t epoch = record_.epochs_ended() + 1;
+  std::string line = ends_epoch ? EndEpoch() : "update " + FormatCount(version);
+  record_.set_validated_version(version);
+  if (score) {
+    *record_.mutable_validation() = *score;
+    CountPatience(*score);
+    absl::StrAppendFormat(&line, "  validation loss %.4g", Loss(*score));
+    if (const std::optional<double> accuracy = Accuracy(plan_.job(), *score)) {
       absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * *accuracy);
     }
-    AppendMetrics(*validation, "accuracy", line);
+    AppendMetrics(*score, "accuracy", line);
   }
   if (best) {
     *record_.mutable_best() = record_.validation();
-    record_.set_best_epoch(epoch + 1);
+    record_.set_best_epoch(epoch);
+    record_.set_best_version(version);
     record_.clear_best_checksum();
     unsaved_best_ = std::move(best);
     if (const absl::Status status = SaveBest(); !status.ok()) {
@@ -202,10 +210,22 @@ void Recorder::EndEpoch(int64_t version, const std::optional<v1::Score>& validat
     }
   }
   spdlog::info("{}", line);
-  Json fields = {{"epoch", epoch + 1}, {"version", version}};
-  Put("train", record_.train(), fields);
+  Json fields = {{"epoch", epoch}, {"version", version}};
+  if (ends_epoch) Put("train", record_.train(), fields);
   Put("validation", record_.validation(), fields);
-  Append("epoch", fields);
+  Append(ends_epoch ? "epoch" : "validation", fields);
+}
+
+void Recorder::CountPatience(const v1::Score& score) {
+  if (!plan_.job().best().has_patience()) return;
+  const bool better = IsBetter(plan_.job(), score, record_.to_beat());
+  if (better) *record_.mutable_to_beat() = score;
+  record_.set_validations_since_best(better ? 0 : record_.validations_since_best() + 1);
+}
+
+bool Recorder::stopped_early() const {
+  return OutOfPatience(plan_.job(), record_) &&
+         record_.epochs_ended() < plan_.job().training().epochs();
 }
 
 absl::Status Recorder::SaveBest() {
@@ -221,6 +241,12 @@ absl::Status Recorder::End(absl::Status outcome, const Floats& model,
                            const std::vector<Worker>& workers) {
   PauseTraining();
   if (since_last_line_.examples() > 0) AppendProgress();
+  if (outcome.ok() && stopped_early()) {
+    spdlog::info("stopping early, after {} validation(s) without a better one",
+                 record_.validations_since_best());
+    const auto open = record_.open_epochs().find(record_.epochs_ended());
+    if (open != record_.open_epochs().end()) *record_.mutable_train() = open->second;
+  }
   absl::Status written = SaveBest();
   if (outcome.ok()) written.Update(SaveWeights(disk_, kModelFile, graph_, model));
   const auto with_remedy = [&] {
@@ -256,25 +282,29 @@ Recorder::Json Recorder::Summary(const absl::Status& outcome) const {
   }
   const v1::DeviceMemory& memory = record_.device_memory();
   const std::vector<std::string> reasons = InexactReasons(plan_.job(), record_);
-  summary.update(Json{{"best_epoch", record_.has_best() ? Json(record_.best_epoch()) : Json()},
-                      {"examples_per_second", ExamplesPerSecond()},
-                      {"training_seconds", TrainingSeconds()},
-                      {"seconds", Seconds()},
-                      {"time", ToJson(record_.time(), TrainingSeconds())},
-                      {"staleness_mean",
-                       Ratio(position_.staleness_sum(), static_cast<double>(position_.version()))},
-                      {"staleness_max", position_.staleness_max()},
-                      {"data_fingerprint", absl::StrFormat("%016x", fingerprint)},
-                      {"workers", record_.workers()},
-                      {"bytes_pushed", record_.bytes_pushed()},
-                      {"bytes_pulled", record_.bytes_pulled()},
-                      {"pushes_shared", record_.pushes_shared()},
-                      {"device_peak_bytes", memory.peak_bytes()},
-                      {"device_evictions", memory.evictions()},
-                      {"device_bytes_uploaded", memory.bytes_uploaded()},
-                      {"device_bytes_downloaded", memory.bytes_downloaded()},
-                      {"exact", reasons.empty()},
-                      {"inexact_reasons", reasons}});
+  summary.update(Json{
+      {"best_epoch", record_.has_best() ? Json(record_.best_epoch()) : Json()},
+      {"best_update",
+       record_.has_best() && record_.best_version() > 0 ? Json(record_.best_version()) : Json()},
+      {"stopped_early", outcome.ok() && stopped_early()},
+      {"examples_per_second", ExamplesPerSecond()},
+      {"training_seconds", TrainingSeconds()},
+      {"seconds", Seconds()},
+      {"time", ToJson(record_.time(), TrainingSeconds())},
+      {"staleness_mean",
+       Ratio(position_.staleness_sum(), static_cast<double>(position_.version()))},
+      {"staleness_max", position_.staleness_max()},
+      {"data_fingerprint", absl::StrFormat("%016x", fingerprint)},
+      {"workers", record_.workers()},
+      {"bytes_pushed", record_.bytes_pushed()},
+      {"bytes_pulled", record_.bytes_pulled()},
+      {"pushes_shared", record_.pushes_shared()},
+      {"device_peak_bytes", memory.peak_bytes()},
+      {"device_evictions", memory.evictions()},
+      {"device_bytes_uploaded", memory.bytes_uploaded()},
+      {"device_bytes_downloaded", memory.bytes_downloaded()},
+      {"exact", reasons.empty()},
+      {"inexact_reasons", reasons}});
   return summary;
 }
 
@@ -287,7 +317,11 @@ void Recorder::Put(const std::string& prefix, const v1::Score& score, Json& json
   json[prefix + "_loss"] = exists ? Json(Loss(score)) : Json();
   const std::optional<double> accuracy = Accuracy(plan_.job(), score);
   json[prefix + "_accuracy"] = accuracy ? Json(*accuracy) : Json();
-  if (!score.metrics().empty()) json[prefix + "_metrics"] = Metrics(score);
+  const std::map<std::string, double> metrics = Metrics(score);
+  if (const auto auc = metrics.find(std::string(kAucMetric)); auc != metrics.end()) {
+    json[prefix + "_auc"] = auc->second;
+  }
+  if (!metrics.empty()) json[prefix + "_metrics"] = metrics;
 }
 
 void Recorder::Append(std::string_view event, const Json& fields) {

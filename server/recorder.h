@@ -54,9 +54,10 @@ class Recorder {
 
   // Once the weights include these examples.
   void Trained(int64_t round, const v1::Score& score);
-  bool IsBest(const v1::Score& validation) const;
-  // `version` was validated, and `best` holds its whole weights if IsBest.
-  void EndEpoch(int64_t version, const std::optional<v1::Score>& validation, Floats best);
+  // `score` is empty if the job has no validation data. `best` holds the version's whole weights if
+  // it is better than the record's best.
+  void Validated(int64_t version, bool ends_epoch, const std::optional<v1::Score>& score,
+                 Floats best);
   // `model` is needed only if `outcome` is OK. Returns `outcome`, or else its own failure.
   absl::Status End(absl::Status outcome, const Floats& model, const std::vector<Worker>& workers);
 
@@ -69,6 +70,9 @@ class Recorder {
   void Append(std::string_view event, const Json& fields);
   void AppendProgress();
   void ReportProgress();
+  std::string EndEpoch();
+  void CountPatience(const v1::Score& score);
+  bool stopped_early() const;
   absl::Status SaveBest();
   Json Summary(const absl::Status& outcome) const;
 

@@ -109,8 +109,9 @@ absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
     return BadInput(disk.PathOf(""), " holds a model of an unknown job (", job.status().message(),
                     "); choose another folder with --out, or replace it with --overwrite");
   }
-  const bool finished = disk.Has(kModelFile) && summary["status"] == "finished" &&
-                        summary["epochs"] >= job->training().epochs();
+  const bool finished =
+      disk.Has(kModelFile) && summary["status"] == "finished" &&
+      (summary["epochs"] >= job->training().epochs() || summary["stopped_early"] == true);
   return StoredRun{*std::move(job), finished};
 }
 

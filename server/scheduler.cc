@@ -43,7 +43,6 @@ Scheduler::Scheduler(const Plan& plan, int64_t validation_rows, const Start& sta
     slots_[slot].round = plan.NextRound(start.rounds.empty() ? 0 : start.rounds[slot], slot);
     ++slots_on_round_[slots_[slot].round];
   }
-  if (epochs_trained() > start.epochs_validated) BeginValidation();
 }
 
 void Scheduler::AddWorker(WorkerId worker, int lanes) {
@@ -75,7 +74,7 @@ std::vector<Grant> Scheduler::Dispatch(int64_t version, double now) {
   }
   ReviewPaces(now);
   if (validating()) {
-    FillIdleLanes(v1::Lease::VALIDATE, 0, version, now, grants);
+    FillIdleLanes(validating_kind_, 0, version, now, grants);
   } else if (training.consistency() == v1::Training::BSP) {
     DealRound(version, now, grants);
   } else {
@@ -192,7 +191,7 @@ void Scheduler::Deal(std::span<const int> slots, int64_t version, double now,
 // stale.
 void Scheduler::FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t version, double now,
                               std::vector<Grant>& grants) {
-  const std::vector<Unit>& units = kind == v1::Lease::TRAIN ? slots_ : slices_;
+  const std::span<const Unit> units = UnitsOf(kind);
   std::vector<std::pair<int64_t, int>> open;
   for (int i = 0; std::cmp_less(i, units.size()); ++i) {
     if (units[i].holders == 0 && units[i].round <= last_round) open.emplace_back(units[i].round, i);
@@ -211,7 +210,7 @@ void Scheduler::FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t 
 std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   std::vector<Grant> grants;
   ReviewPaces(now);
-  const v1::Lease::Kind kind = validating() ? v1::Lease::VALIDATE : v1::Lease::TRAIN;
+  const v1::Lease::Kind kind = validating() ? validating_kind_ : v1::Lease::TRAIN;
   struct Work {
     int count = 0;
     std::vector<WorkerId> holders;
@@ -227,7 +226,7 @@ std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   }
   for (const auto& [first, work] : held) {
     if (!work.overdue) continue;
-    if (const std::optional<WorkerId> taker = BestIdle(UnitsOf(kind, first, 1)[0], work.holders)) {
+    if (const std::optional<WorkerId> taker = BestIdle(UnitsOf(kind)[first], work.holders)) {
       grants.push_back(Lease({.worker = *taker,
                               .kind = kind,
                               .version = version,
@@ -249,10 +248,10 @@ v1::Lease Scheduler::Describe(const Grant& grant) const {
     for (int slot = grant.first; slot < grant.first + grant.count; ++slot) {
       *lease.add_assignments() = plan_.Assign(grant.round, slot);
     }
-  } else {
+  } else if (grant.kind == v1::Lease::VALIDATE) {
     v1::Assignment& assignment = *lease.add_assignments();
-    const int64_t end = std::min(validation_rows_, (grant.first + 1) * slice_rows_);
-    for (int64_t row = grant.first * slice_rows_; row < end; ++row) assignment.add_rows(row);
+    for (int64_t i = 0; i < RowsIn(grant.first); ++i)
+      assignment.add_rows(grant.first * slice_rows_ + i);
   }
   return lease;
 }
@@ -307,25 +306,23 @@ void Scheduler::Supersede(const Grant& done, double now) {
 }
 
 void Scheduler::Advance(const Grant& done) {
-  if (done.kind == v1::Lease::VALIDATE) {
-    slices_[done.first] = {.round = 1};
-    --slices_left_;
+  if (done.kind != v1::Lease::TRAIN) {
+    UnitsOf(done).front() = {.round = 1};
+    --units_left_;
     return;
   }
-  const int64_t epochs_before = epochs_trained();
   for (int slot = done.first; slot < done.first + done.count; ++slot) {
     if (slots_[slot].holders > 0) --slots_held_;
     slots_[slot] = {.round = plan_.NextRound(done.round + 1, slot), .last_holder = done.worker};
     ++slots_on_round_[slots_[slot].round];
     if (--slots_on_round_[done.round] == 0) slots_on_round_.erase(done.round);
   }
-  // The slot that ended this epoch now waits, so no other epoch ends before the validation does.
-  if (epochs_trained() > epochs_before) BeginValidation();
 }
 
-void Scheduler::BeginValidation() {
-  std::ranges::fill(slices_, Unit{});
-  slices_left_ = validation_slices();
+void Scheduler::Begin(v1::Lease::Kind kind) {
+  validating_kind_ = kind;
+  std::ranges::fill(UnitsOf(kind), Unit{});
+  units_left_ = static_cast<int>(UnitsOf(kind).size());
 }
 
 bool Scheduler::Retry(int64_t lease, int tries) {
@@ -366,7 +363,8 @@ Grant Scheduler::Lease(Grant grant) {
   grant.id = next_id_++;
   grant.round = UnitsOf(grant).front().round;
   grant.turns = (worker.load + worker.lanes - 1) / worker.lanes;
-  const std::optional<double> pace = best_pace_ ? PaceOf(worker) : latest_sample_;
+  std::optional<double> pace = best_pace_ ? PaceOf(worker) : latest_sample_;
+  if (grant.kind == v1::Lease::SCORE) pace.reset();  // Training says nothing of its time.
   const auto examples = static_cast<double>(
       grant.turns * (grant.kind == v1::Lease::TRAIN ? plan_.ExamplesOf(0, 0) : slice_rows_));
   grant.due_at = grant.granted_at +

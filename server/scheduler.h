@@ -22,7 +22,7 @@ struct Grant {
   v1::Lease::Kind kind = v1::Lease::TRAIN;
   int64_t version = 0;
   int64_t round = 0;
-  // Slots, or one slice of the validation rows.
+  // Slots, or one slice of the validation rows, or the scoring of all slices.
   int first = 0;
   int count = 1;
   double granted_at = 0;
@@ -38,13 +38,12 @@ struct Grant {
 // and is told the time in seconds.
 //
 // Each slot works through its rounds in order, and may be at most a bound ahead of the slowest:
-// 0 under BSP, which makes the barrier. After each epoch, training waits for the validation.
+// 0 under BSP, which makes the barrier. Training waits for a validation and its scoring.
 class Scheduler {
  public:
   // Where to begin.
   struct Start {
     std::vector<int64_t> rounds;  // By slot; none means 0.
-    int64_t epochs_validated = 0;
     int64_t first_lease = 1;
   };
 
@@ -56,6 +55,10 @@ class Scheduler {
   void AddWorker(WorkerId worker, int lanes);
   // Its leases go back to be granted again. Returns one that has reached kMaxLosses, if any.
   std::optional<Grant> RemoveWorker(WorkerId worker);
+
+  // Both require that it is not validating.
+  void BeginValidation() { Begin(v1::Lease::VALIDATE); }
+  void BeginScoring() { Begin(v1::Lease::SCORE); }
 
   // Leases out all that can start now, on that version of the weights.
   std::vector<Grant> Dispatch(int64_t version, double now);
@@ -86,14 +89,17 @@ class Scheduler {
   int64_t slowest_round() const { return slots_on_round_.begin()->first; }
   int64_t epochs_trained() const { return slowest_round() / plan_.rounds_per_epoch(); }
   int validation_slices() const { return static_cast<int>(slices_.size()); }
-  bool validating() const { return slices_left_ > 0; }
+  int64_t RowsIn(int slice) const {
+    return std::min(slice_rows_, validation_rows_ - slice * slice_rows_);
+  }
+  bool validating() const { return units_left_ > 0; }
   bool training_in_flight() const { return training_leases_ > 0; }
   bool finished() const { return slowest_round() == plan_.rounds() && !validating(); }
 
  private:
-  // A slot, or a slice of the validation rows. The leases that hold one all cover the same units.
+  // A slot, a slice or the scoring. The leases that hold one all cover the same units.
   struct Unit {
-    int64_t round = 0;  // The next one to do. A slice is on 1 when it is done.
+    int64_t round = 0;  // The next one to do. All but slots are on 1 when they are done.
     int holders = 0;
     WorkerId last_holder = -1;
     // Both are about this round.
@@ -108,11 +114,12 @@ class Scheduler {
     Pace pace = {};
   };
 
-  std::span<Unit> UnitsOf(v1::Lease::Kind kind, int first, int count) {
-    return std::span(kind == v1::Lease::TRAIN ? slots_ : slices_).subspan(first, count);
+  std::span<Unit> UnitsOf(v1::Lease::Kind kind) {
+    if (kind == v1::Lease::SCORE) return {&scoring_, 1};
+    return kind == v1::Lease::TRAIN ? slots_ : slices_;
   }
   std::span<Unit> UnitsOf(const Grant& grant) {
-    return UnitsOf(grant.kind, grant.first, grant.count);
+    return UnitsOf(grant.kind).subspan(grant.first, grant.count);
   }
 
   void ReviewPaces(double now);
@@ -129,7 +136,7 @@ class Scheduler {
   Grant Release(int64_t lease);
   void Supersede(const Grant& done, double now);
   void Advance(const Grant& done);
-  void BeginValidation();
+  void Begin(v1::Lease::Kind kind);
 
   const Plan& plan_;
   const int64_t validation_rows_;
@@ -138,7 +145,9 @@ class Scheduler {
   std::map<int64_t, int> slots_on_round_;  // How many, by round.
   int slots_held_ = 0;
   std::vector<Unit> slices_;
-  int slices_left_ = 0;
+  Unit scoring_;
+  v1::Lease::Kind validating_kind_ = v1::Lease::VALIDATE;
+  int units_left_ = 0;  // Of that kind.
   std::map<WorkerId, Worker> workers_;
   int64_t lanes_ = 0;
   std::optional<double> best_pace_;  // As of ReviewPaces.

@@ -183,6 +183,7 @@ TEST(SchedulerTest, EveryRowCountsOnceAnEpochWithinTheStalenessBound) {
     for (int64_t round = 0; round < plan.rounds(); ++round) missing[round] = plan.ExamplesIn(round);
     std::vector<WorkerId> workers;
     std::vector<Grant> held;
+    int64_t epochs_validated = 0;
     for (int step = 0; !scheduler.finished(); ++step) {
       ASSERT_LT(step, 100'000) << "the job does not end";
       if (workers.empty() || below(20) == 0) {
@@ -206,6 +207,11 @@ TEST(SchedulerTest, EveryRowCountsOnceAnEpochWithinTheStalenessBound) {
         }
         scheduler.Complete(lease.id(), 0);
         held.pop_back();
+      }
+      if (scheduler.epochs_trained() > epochs_validated) {
+        ASSERT_FALSE(scheduler.validating()) << "two epochs ended before one was validated";
+        ++epochs_validated;
+        scheduler.BeginValidation();
       }
       const int64_t slowest =
           std::ranges::find_if(missing, [](int64_t n) { return n > 0; }) - missing.begin();

@@ -15,12 +15,31 @@ constexpr size_t kMaxNameBytes = 100;
 // Workers may differ in their names, and a record must not grow without bound.
 constexpr size_t kMaxMetricsOfAll = 4 * kMaxMetrics;
 
+bool IsWeight(double weight) { return std::isfinite(weight) && weight >= 0; }
+
+// `Sum` is a v1::Score or a v1::Metric.
+template <typename Sum>
+double WeightOf(const Sum& sum) {
+  return sum.has_weight() ? sum.weight() : static_cast<double>(sum.examples());
+}
+
+template <typename Sum>
+void AddTerms(const Sum& part, Sum& total) {
+  if (part.has_weight() || total.has_weight()) total.set_weight(WeightOf(total) + WeightOf(part));
+  total.set_examples(total.examples() + part.examples());
+}
+
 }  // namespace
 
-absl::Status CheckMetrics(const v1::Trailer& trailer) {
+absl::Status CheckTrailer(const v1::Trailer& trailer, int assignments) {
+  if ((!trailer.weights().empty() && trailer.weights_size() != assignments) ||
+      !std::ranges::all_of(trailer.weights(), IsWeight)) {
+    return absl::FailedPreconditionError(
+        "a trailer takes no weights, or a finite one of at least 0 for each assignment");
+  }
   const auto valid = [](const auto& entry) {
-    return entry.first.size() <= kMaxNameBytes && entry.second.examples() > 0 &&
-           entry.second.examples() < int64_t{1} << 40;
+    return entry.first.size() <= kMaxNameBytes && IsWeight(entry.second.weight()) &&
+           entry.second.examples() > 0 && entry.second.examples() < int64_t{1} << 40;
   };
   if (trailer.metrics().size() <= kMaxMetrics && std::ranges::all_of(trailer.metrics(), valid)) {
     return absl::OkStatus();
@@ -35,6 +54,7 @@ v1::Score ScoreOf(const v1::Trailer& trailer, int64_t examples) {
   score.set_loss(trailer.loss());
   score.set_correct(trailer.correct());
   score.set_examples(examples);
+  for (const double weight : trailer.weights()) score.set_weight(score.weight() + weight);
   *score.mutable_metrics() = trailer.metrics();
   return score;
 }
@@ -42,16 +62,16 @@ v1::Score ScoreOf(const v1::Trailer& trailer, int64_t examples) {
 void AddScore(const v1::Score& part, v1::Score& total) {
   total.set_loss(total.loss() + part.loss());
   total.set_correct(total.correct() + part.correct());
-  total.set_examples(total.examples() + part.examples());
+  AddTerms(part, total);
   for (const auto& [name, metric] : part.metrics()) {
     if (total.metrics().size() >= kMaxMetricsOfAll && !total.metrics().contains(name)) continue;
     v1::Metric& sum = (*total.mutable_metrics())[name];
     sum.set_sum(sum.sum() + metric.sum());
-    sum.set_examples(sum.examples() + metric.examples());
+    AddTerms(metric, sum);
   }
 }
 
-double Loss(const v1::Score& score) { return score.loss() / static_cast<double>(score.examples()); }
+double Loss(const v1::Score& score) { return score.loss() / WeightOf(score); }
 
 std::optional<double> Accuracy(const v1::Job& job, const v1::Score& score) {
   if (score.examples() == 0 || job.loss() == v1::Job::MSE) return std::nullopt;
@@ -65,7 +85,7 @@ std::optional<double> Accuracy(const v1::Job& job, const v1::Score& score) {
 std::map<std::string, double> Metrics(const v1::Score& score) {
   std::map<std::string, double> means;
   for (const auto& [name, metric] : score.metrics()) {
-    means[name] = metric.sum() / static_cast<double>(metric.examples());
+    means[name] = metric.sum() / WeightOf(metric);
   }
   return means;
 }

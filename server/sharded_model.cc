@@ -29,6 +29,8 @@ void ShardedModel::Add(const Grant& grant, Arrival arrival) {
   settle.set_count(grant.count);
   settle.set_version(grant.version);
   *settle.mutable_unused() = arrival.trailer.unused();
+  *settle.mutable_written() = arrival.trailer.written();
+  *settle.mutable_weights() = arrival.trailer.weights();
   Settle(arrival, settle);
   accrual_.Add(Contribution::Of(settle, std::move(arrival.part)));
 }
@@ -81,11 +83,12 @@ void ShardedModel::Pin(bool pin) {
   followers_.OrderAll(order);
 }
 
-Floats ShardedModel::Serve(WorkerId worker, bool whole) const {
+Floats ShardedModel::Serve(WorkerId worker, bool whole, bool uncompressed) const {
   v1::Order order;
   order.mutable_serve()->set_worker(worker);
   order.mutable_serve()->set_version(served_version());
   order.mutable_serve()->set_whole(whole);
+  order.mutable_serve()->set_uncompressed(uncompressed);
   followers_.OrderAll(order);
   return accrual_.served().weights;
 }

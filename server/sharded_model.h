@@ -34,7 +34,7 @@ class ShardedModel {
   void Pin(bool pin);
   int64_t served_version() const { return accrual_.served().version; }
   // Has the followers send their parts to the worker, and returns shard 0's.
-  Floats Serve(WorkerId worker, bool whole) const;
+  Floats Serve(WorkerId worker, bool whole, bool uncompressed) const;
   // Returns the whole weights once they are here; the first call asks for them.
   std::optional<Floats> Gather();
   absl::Status OnWeights(int shard, const v1::Chunk& chunk);

@@ -112,7 +112,14 @@ class Stream : public StreamReactor, public Link {
       finite_ &= AllFinite(added.data(), added.size());  // While they are in the cache.
       message.clear_contribution();
     }
+    if (!message.outputs().empty()) {
+      RETURN_IF_ERROR(Staging().status());
+      // Beyond the limit, which is for the job to fail on, only the size matters.
+      if (outputs_.size() <= kMaxOutputBytes) outputs_ += message.outputs();
+      message.clear_outputs();
+    }
     if (!message.has_trailer()) return absl::OkStatus();
+    message.set_outputs(std::exchange(outputs_, {}));
     if (assembler_.started() && !assembler_.complete()) {
       return absl::FailedPreconditionError("its contribution is too short");
     }
@@ -162,6 +169,7 @@ class Stream : public StreamReactor, public Link {
     {
       const std::lock_guard lock(mutex_);
       assembler_ = {};
+      outputs_ = std::string();
       cutter_ = {};
       loans_.Close();
       left = {std::move(self_), fault_};
@@ -222,9 +230,10 @@ class Stream : public StreamReactor, public Link {
   std::atomic<bool> heard_ = false;
   std::atomic<bool> reading_ = false;
   Loans loans_;
-  // Only the read in progress touches these four.
+  // Only the read in progress touches these five.
   grpc::ByteBuffer incoming_;
   ChunkAssembler assembler_;
+  std::string outputs_;
   bool finite_ = true;
   bool lends_ = false;
 

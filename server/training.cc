@@ -8,6 +8,7 @@
 #include "common/job.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/best.h"
 #include "server/layout.h"
 #include "server/run_folder.h"
 #include "server/score.h"
@@ -23,6 +24,8 @@ constexpr int kNonFiniteTries = 2;
 constexpr int kFailureTries = 3;
 // One pull of changes cannot make up for more.
 constexpr int kMaxRoundsOfChanges = 4;
+// Added to a lease's version, so that a worker tells these weights from the rounded ones.
+constexpr int64_t kUncompressed = int64_t{1} << 62;
 
 }  // namespace
 
@@ -42,7 +45,6 @@ Training::Training(const Context& context, Checkpoint own, std::vector<v1::Shard
       scheduler_(plan_, validation_rows_,
                  {.rounds = {own.manifest.position().rounds().begin(),
                              own.manifest.position().rounds().end()},
-                  .epochs_validated = own.manifest.record().epochs_ended(),
                   .first_lease = incarnation() << kLeaseBits}),
       arrivals_(context.followers.shards()),
       checkpointer_(context.job.checkpoint(), context.keeper, context.followers, std::move(kept),
@@ -110,7 +112,7 @@ int64_t Training::BytesOf(const Codec& codec) const {
 absl::Status Training::OnTrailer(WorkerId id, event::Received& received) {
   const v1::Trailer& trailer = received.message.trailer();
   ASSIGN_OR_RETURN(const Grant grant, FindGrant(id, trailer.lease()));
-  RETURN_IF_ERROR(CheckMetrics(trailer));
+  RETURN_IF_ERROR(CheckTrailer(trailer, grant.count));
   v1::Record& record = recorder_.record();
   if (received.contribution) {
     record.set_bytes_pushed(record.bytes_pushed() + BytesOf(PushCodec(context_.job.training())));
@@ -118,7 +120,8 @@ absl::Status Training::OnTrailer(WorkerId id, event::Received& received) {
   if (received.shared) record.set_pushes_shared(record.pushes_shared() + 1);
   AddDeviceMemory(trailer.device_memory(), *record.mutable_device_memory());
   return arrivals_.AddTrailer(grant, trailer, std::move(received.contribution),
-                              received.known_finite);
+                              received.known_finite,
+                              std::move(*received.message.mutable_outputs()));
 }
 
 absl::Status Training::OnStaged(int shard, const v1::Report::Staged& staged) {
@@ -155,9 +158,8 @@ absl::Status Training::Advance() {
     RETURN_IF_ERROR(Update());
     if (model_.own().update_due()) break;
     if (model_.own().settled()) Book();
-    if (slices_ && !scheduler_.training_in_flight()) recorder_.PauseTraining();
-    if (slices_ && !scheduler_.validating()) EndEpoch();
-    if (halting_ || scheduler_.finished()) {
+    RETURN_IF_ERROR(Validate());
+    if (halting_ || finished()) {
       WindUp();
       break;
     }
@@ -194,9 +196,12 @@ void Training::Take(Arrival arrival) {
                                            "check its hardware and drivers"));
   }
   if (grant.superseded) return model_.Discard(arrival);
-  if (grant.kind == v1::Lease::VALIDATE) {
-    if (slices_) (*slices_)[grant.first] = ScoreOf(arrival.trailer, 0);
-    return;
+  if (grant.kind != v1::Lease::TRAIN) {
+    if (!validation_) return;
+    if (grant.kind == v1::Lease::SCORE) return validation_->AddScoring(arrival.trailer);
+    return failure_.Update(
+        validation_->AddSlice(grant.first, ScoreOf(arrival.trailer, scheduler_.RowsIn(grant.first)),
+                              std::move(arrival.outputs)));
   }
   AddScore(ScoreOf(arrival.trailer, plan_.ExamplesOf(grant.round, grant.first, grant.count)),
            unbooked_[grant.round]);
@@ -217,66 +222,110 @@ void Training::Retry(const Grant& grant, const Arrival& arrival) {
 
 void Training::Book() {
   for (const auto& [round, score] : std::exchange(unbooked_, {})) recorder_.Trained(round, score);
-  if (!slices_ && scheduler_.epochs_trained() > recorder_.record().epochs_ended()) {
-    slices_.emplace(scheduler_.validation_slices());
-    model_.Pin(true);
+}
+
+// Takes validations as far as they can go now. Under ASP, another may fall due during one.
+absl::Status Training::Validate() {
+  while (true) {
+    if (!validation_) BeginValidation();
+    if (!validation_) return absl::OkStatus();
+    if (!scheduler_.training_in_flight()) recorder_.PauseTraining();
+    if (!scheduler_.validating() && validation_->needs_scoring()) scheduler_.BeginScoring();
+    if (scheduler_.validating()) return absl::OkStatus();
+    RETURN_IF_ERROR(EndValidation(*validation_));
+    if (validation_) return absl::OkStatus();
   }
 }
 
-// Returns early while the followers' weights are on their way.
-void Training::EndEpoch() {
-  std::optional<v1::Score> validation;
+// If one is due. That follows from what a checkpoint holds, so no fault skips or adds one.
+void Training::BeginValidation() {
+  if (!model_.own().settled()) return;
+  const v1::Record& record = recorder_.record();
+  // The slot that ended this epoch now waits, so no other epoch ends before the validation does.
+  const bool ends_epoch = scheduler_.epochs_trained() > record.epochs_ended();
+  const int64_t every = context_.job.training().validate_every();
+  const bool periodic = every > 0 && version() / every > record.validated_version() / every;
+  // Under ASP, answers come in during a validation, and the last one must score the final model.
+  const bool last = OutOfPatience(context_.job, record) && version() > record.validated_version();
+  if (!ends_epoch && !periodic && !last) return;
+  validation_.emplace(context_.job, scheduler_.validation_slices(), ends_epoch);
+  scheduler_.BeginValidation();
+  model_.Pin(true);
+}
+
+// Leaves it open while the followers' weights are on their way.
+absl::Status Training::EndValidation(const Validation& validation) {
   std::optional<Floats> best = Floats();
-  if (slices_ && validation_rows_ > 0) {
-    v1::Score total = ScoreOf({}, validation_rows_);
-    for (const v1::Score& slice : *slices_) AddScore(slice, total);
-    if (recorder_.IsBest(total)) best = model_.Gather();
-    validation = total;
+  if (validation_rows_ > 0) {
+    if (!validation_total_) validation_total_ = validation.Total();
+    RETURN_IF_ERROR(CheckHasBestMetric(context_.job, *validation_total_));
+    if (IsBetter(context_.job, *validation_total_, recorder_.record().best()))
+      best = model_.Gather();
   }
-  if (!best) return;
-  recorder_.EndEpoch(model_.served_version(), validation, *std::move(best));
-  slices_.reset();
+  if (!best) return absl::OkStatus();
+  recorder_.Validated(model_.served_version(), validation.ends_epoch(),
+                      std::exchange(validation_total_, std::nullopt), *std::move(best));
+  validation_.reset();
   model_.Pin(false);
+  return absl::OkStatus();
+}
+
+bool Training::finished() const {
+  return !validation_ && (scheduler_.finished() || OutOfPatience(context_.job, recorder_.record()));
 }
 
 void Training::Dispatch() {
-  if (!open_ || (slices_ && !scheduler_.validating())) return;
+  if (!open_ || (validation_ && !scheduler_.validating())) return;
   Send(scheduler_.Dispatch(model_.served_version(), now()));
   if (std::exchange(ticked_, false)) Send(scheduler_.RepeatOverdue(model_.served_version(), now()));
   if (scheduler_.training_in_flight()) recorder_.ResumeTraining();
 }
 
+// The grants are of one kind.
 void Training::Send(const std::vector<Grant>& grants) {
+  if (grants.empty()) return;
+  const v1::Lease::Kind kind = grants.front().kind;
+  // A validation scores the weights that are written, and not those that travel for training.
+  const bool uncompressed = kind != v1::Lease::TRAIN && context_.job.training().compression() !=
+                                                            v1::Training::Compression::NONE;
+  const int64_t version = model_.served_version() + (uncompressed ? kUncompressed : 0);
   std::map<WorkerId, v1::ServerMessage> messages;
   for (const Grant& grant : grants) {
-    *messages[grant.worker].add_leases() = scheduler_.Describe(grant);
+    v1::Lease& lease = *messages[grant.worker].add_leases() = scheduler_.Describe(grant);
+    lease.set_version(version);
+    if (kind != v1::Lease::SCORE || !validation_) continue;
+    lease.mutable_outputs()->Assign(validation_->outputs().begin(), validation_->outputs().end());
   }
   for (auto& [id, message] : messages) {
-    Roster::Peer& peer = *context_.roster.Find(id);
-    Weights weights;
-    if (const int64_t before = std::exchange(peer.version_sent, model_.served_version());
-        before != model_.served_version()) {
-      const v1::Training& training = context_.job.training();
-      const bool summed = training.consistency() == v1::Training::BSP && training.accrue();
-      const int64_t rounds_behind =
-          (model_.served_version() - before) / (summed ? 1 : plan_.slots());
-      const bool whole = before < 0 || model_.own().pinned() || rounds_behind > kMaxRoundsOfChanges;
-      weights = {model_.Serve(id, whole), PullCodec(training, whole).On(model_.shards().front())};
-      v1::Record& record = recorder_.record();
-      record.set_bytes_pulled(record.bytes_pulled() + BytesOf(weights.codec));
-    }
-    peer.link->Send(std::move(message), std::move(weights));
+    context_.roster.Find(id)->link->Send(
+        std::move(message), kind == v1::Lease::SCORE ? Weights() : WeightsFor(id, version));
   }
+}
+
+// Empty if the worker has them. Otherwise, the followers send their parts too.
+Weights Training::WeightsFor(WorkerId id, int64_t version) {
+  const int64_t before = std::exchange(context_.roster.Find(id)->version_sent, version);
+  if (before == version) return {};
+  const v1::Training& training = context_.job.training();
+  const bool summed = training.consistency() == v1::Training::BSP && training.accrue();
+  const int64_t rounds_behind =
+      (version - std::max<int64_t>(before, 0)) / (summed ? 1 : plan_.slots());
+  const bool whole = before < 0 || before >= kUncompressed || rounds_behind > kMaxRoundsOfChanges;
+  const bool uncompressed = version >= kUncompressed;
+  const Codec codec = uncompressed ? Codec() : PullCodec(training, whole);
+  v1::Record& record = recorder_.record();
+  record.set_bytes_pulled(record.bytes_pulled() + BytesOf(codec));
+  return {model_.Serve(id, whole, uncompressed), codec.On(model_.shards().front())};
 }
 
 // A finished job is checkpointed too, so that its epochs can be raised.
 void Training::WindUp() {
   recorder_.PauseTraining();
-  if (checkpointer_.writing() || (slices_ && !scheduler_.validating())) return;
+  if (checkpointer_.writing() || (validation_ && !scheduler_.validating())) return;
   if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
     return BeginCheckpoint();
   }
-  if (scheduler_.finished()) {
+  if (finished()) {
     result_ = model_.Gather().value_or(Floats());
   } else {
     halted_ = true;
@@ -285,7 +334,8 @@ void Training::WindUp() {
 }
 
 Checkpointer::Mark Training::mark() const {
-  return {version(), recorder_.record().epochs_ended(), scheduler_.slowest_round()};
+  const v1::Record& record = recorder_.record();
+  return {version(), record.epochs_ended(), scheduler_.slowest_round(), record.validated_version()};
 }
 
 void Training::BeginCheckpoint() {
@@ -297,8 +347,7 @@ void Training::BeginCheckpoint() {
 
 std::string Training::Where(const Grant& grant) const {
   const bool train = grant.kind == v1::Lease::TRAIN;
-  const int64_t round =
-      train ? grant.round : scheduler_.epochs_trained() * plan_.rounds_per_epoch() - 1;
+  const int64_t round = train ? grant.round : std::max<int64_t>(scheduler_.slowest_round() - 1, 0);
   return absl::StrCat(train ? "in" : "after", " round ", round + 1, " (epoch ",
                       plan_.EpochOf(round) + 1, ")");
 }

@@ -11,6 +11,7 @@
 #include "server/recorder.h"
 #include "server/roster.h"
 #include "server/sharded_model.h"
+#include "server/validation.h"
 
 namespace accrual {
 
@@ -81,9 +82,13 @@ class Training {
   void Take(Arrival arrival);
   void Retry(const Grant& grant, const Arrival& arrival);
   void Book();
-  void EndEpoch();
+  absl::Status Validate();
+  void BeginValidation();
+  absl::Status EndValidation(const Validation& validation);
+  bool finished() const;
   void Dispatch();
   void Send(const std::vector<Grant>& grants);
+  Weights WeightsFor(WorkerId id, int64_t version);
   void WindUp();
   Checkpointer::Mark mark() const;
   void BeginCheckpoint();
@@ -103,8 +108,9 @@ class Training {
 
   // By round: of contributions that the weights do not include yet, and so no checkpoint may.
   std::map<int64_t, v1::Score> unbooked_;
-  // While an epoch is trained and has not ended: the score of each validation slice.
-  std::optional<std::vector<v1::Score>> slices_;
+  // Of the pinned version. An epoch ends with one, even if there are no rows to validate on.
+  std::optional<Validation> validation_;
+  std::optional<v1::Score> validation_total_;  // While the best weights are being gathered.
   Grant last_added_;
   std::optional<double> adding_since_;  // Until last_added_ is in the sum, or the weights.
   std::vector<Fault> faults_;

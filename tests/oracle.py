@@ -203,6 +203,15 @@ def local_pass(job, worker, model, features, labels, start, end):
     return [(before - after).detach() for before, after in pairs]
 
 
+def weight_share(job, labels, rows, passes):
+    """These rows' part of the round's class weights, if the round is one weighted mean."""
+    modes = {"reduction": "mean", "accrue": True, "push_every": 1, "push": "gradients"}
+    if "class_weights" not in job or any(job["training"].get(k, v) != v for k, v in modes.items()):
+        return None
+    weights = torch.tensor(job["class_weights"], dtype=torch.float64)[labels.long()]
+    return float(weights[rows].sum() / weights[torch.cat(passes)].sum())
+
+
 def train(job, model, features, labels):
     """BSP on an unshuffled, contiguous or round-robin partition. Returns the number of updates."""
     training, count = job["training"], len(labels)
@@ -225,7 +234,8 @@ def train(job, model, features, labels):
             for rows in passes:
                 share = len(rows) / examples if training.get("reduction", "mean") == "mean" else 1
                 contribution = local_pass(job, worker, model, features[rows], labels[rows], *span)
-                steps.append((len(rows), [as_sent(share * t, codec) for t in contribution]))
+                weight = weight_share(job, labels, rows, passes) or share
+                steps.append((len(rows), [as_sent(weight * t, codec) for t in contribution]))
                 for average, buffer in zip(averages, statistics(worker.model), strict=True):
                     average += buffer * (1 / len(passes) if share == 1 else share)
             for average, buffer in zip(averages, statistics(model), strict=True):

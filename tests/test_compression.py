@@ -1,6 +1,5 @@
 """What each codec sends, and what it does to the promise of the same bytes."""
 
-import json
 import os
 import signal
 
@@ -77,13 +76,6 @@ def test_topk_sends_whole_weights_to_a_worker_that_sat_out(tmp_path, small_job, 
     job.leader.finish()
     # Changes have a few bytes here, and each worker's first weights are whole anyway.
     assert summary(job.out)["bytes_pulled"] > 2.8 * calm["bytes_pulled"]
-
-
-def test_topk_validates_the_servers_weights_and_not_a_workers_copy(tmp_path, small_job):
-    settings = sets("training.compression=topk", "training.topk_fraction=0.001")
-    reported = train(small_job, tmp_path, *settings)["validation_loss"]
-    actual = json.loads(accrual("eval", tmp_path, "--json").stdout)["loss"]
-    assert reported == pytest.approx(actual, rel=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,12 @@ v1::Timing AssignmentTimer::Stop(double data_seconds) const {
 }
 
 LeaseResult MakeResult(const v1::Lease& lease, const std::vector<Outcome>& outcomes, Floats sum) {
-  v1::Trailer trailer;
+  LeaseResult result{{}, std::move(sum)};
+  v1::Trailer& trailer = result.trailer;
   trailer.set_lease(lease.id());
-  for (const auto& [totals, stats, timing] : outcomes) {
+  for (const auto& [totals, stats, timing, weight, ranked] : outcomes) {
+    if (weight) trailer.add_weights(*weight);
+    result.ranked.insert(result.ranked.end(), ranked.begin(), ranked.end());
     trailer.set_loss(trailer.loss() + totals.loss.loss);
     trailer.set_correct(trailer.correct() + totals.loss.correct);
     if (totals.non_finite != 0) trailer.set_non_finite(true);
@@ -45,7 +48,7 @@ LeaseResult MakeResult(const v1::Lease& lease, const std::vector<Outcome>& outco
     memory.set_bytes_downloaded(stats.bytes_downloaded);
     AddDeviceMemory(memory, *trailer.mutable_device_memory());
   }
-  return {trailer, std::move(sum)};
+  return result;
 }
 
 void ServeAndReport(const std::function<absl::Status()>& serve, const Engine::Callback& callback) {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "common/auc.h"
 #include "common/floats.h"
 #include "kernels/buffer_cache.h"
 #include "kernels/step_data.h"
@@ -30,7 +31,8 @@ struct Workload {
 
 struct LeaseResult {
   v1::Trailer trailer;
-  Floats contribution;  // Empty for a validation.
+  Floats contribution;              // Empty for a validation.
+  std::vector<Ranked> ranked = {};  // A validation's rows, if the model has two classes.
 };
 
 // Runs leases on a worker's devices, a thread for each.
@@ -52,6 +54,8 @@ struct Outcome {
   PassTotals totals;
   CacheStats memory;
   std::optional<v1::Timing> timing = {};
+  std::optional<double> weight = {};
+  std::vector<Ranked> ranked = {};
 };
 
 // Times one assignment, from its creation on.

@@ -133,6 +133,7 @@ class Lanes::Lane {
 
     Overlap overlap(*task.weights, timer);
     PassTotals totals;
+    std::vector<Ranked> ranked;
     if (train) {
       host_leaf_ = lanes_.leaves_[index_].Acquire();
       if (overlaps && lanes_.on_ahead_ && task.index == lease.assignments_size() - 1) {
@@ -145,11 +146,13 @@ class Lanes::Lane {
       RETURN_IF_ERROR(leaf_.ReadOnHost().status());
       RETURN_IF_ERROR(leaf_.Release());
     } else {
-      ASSIGN_OR_RETURN(totals, replica_.Validate(weights_));
+      ASSIGN_OR_RETURN(totals, replica_.Validate(weights_, &ranked));
     }
     RETURN_IF_ERROR(weights_.Release());
     host_weights_ = {};
-    return tally.Add(task.index, {totals, cache_.TakeStats(), timer.Stop(replica_.data_seconds())},
+    return tally.Add(task.index,
+                     {totals, cache_.TakeStats(), timer.Stop(replica_.data_seconds()),
+                      replica_.weight(), std::move(ranked)},
                      std::exchange(host_leaf_, {}), overlap.sums());
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/chunks.h"
 #include "kernels/cpu/vector_math.h"
 
 namespace accrual {
@@ -29,7 +30,20 @@ void Pusher::PushAhead(const Floats& contribution, size_t begin) {
   }
 }
 
+void Pusher::SendOutputs(std::span<const Ranked> ranked) {
+  constexpr size_t kRowsInMessage = kChunkElements * sizeof(float) / sizeof(Ranked);
+  while (!ranked.empty()) {
+    const std::span<const Ranked> rows = ranked.first(std::min(kRowsInMessage, ranked.size()));
+    v1::ClientMessage message;
+    message.mutable_outputs()->assign(reinterpret_cast<const char*>(rows.data()),
+                                      rows.size_bytes());
+    connections_.front()->Send(std::move(message), {});
+    ranked = ranked.subspan(rows.size());
+  }
+}
+
 void Pusher::Push(const LeaseResult& result) {
+  SendOutputs(result.ranked);
   v1::ClientMessage message;
   v1::Trailer& trailer = *message.mutable_trailer();
   trailer = result.trailer;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "common/connection.h"
@@ -22,6 +23,8 @@ class Pusher {
   void Push(const LeaseResult& result);
 
  private:
+  void SendOutputs(std::span<const Ranked> ranked);
+
   const std::vector<v1::Shard> shards_;
   const std::vector<Connection*> connections_;
   const Codec codec_;

@@ -39,8 +39,17 @@ bool MultipliesSparsely(const v1::Graph& graph, const std::vector<const Dataset*
 // Scales the leaf by its share: at the end, or else layer by layer, while each is in the cache.
 class Replica::ShareTaker : public Network::Overlap {
  public:
-  ShareTaker(Replica& replica, float share, Buffer& leaf, Network::Overlap* outer)
-      : replica_(replica), share_(share), leaf_(leaf), outer_(outer), end_(replica.size_) {}
+  ShareTaker(Replica& replica, const v1::Assignment& assignment, Buffer& leaf,
+             Network::Overlap* outer)
+      : replica_(replica),
+        share_(assignment.share()),
+        weighted_share_(
+            assignment.weighted()
+                ? static_cast<float>(share_ * (replica.weight_ / assignment.rows_size()))
+                : share_),
+        leaf_(leaf),
+        outer_(outer),
+        end_(replica.size_) {}
 
   absl::Status AwaitWeights(size_t end) override { return outer_->AwaitWeights(end); }
   absl::Status OnGradient(size_t begin) override {
@@ -51,10 +60,17 @@ class Replica::ShareTaker : public Network::Overlap {
     if (begin == end_) return absl::OkStatus();
     Buffer& totals = replica_.totals_;
     ASSIGN_OR_RETURN(const Pins pins, replica_.cache_.Pin({leaf_.Update(), totals.Update()}));
-    float* values = leaf_.data() + begin;
-    const size_t count = std::exchange(end_, begin) - begin;
-    RETURN_IF_ERROR(
-        replica_.device_.Scale(share_, values, values, count, totals.data<PassTotals>()));
+    const auto scale = [&](float share, size_t from, size_t to) {
+      if (from == to) return absl::OkStatus();
+      float* values = leaf_.data() + from;
+      return replica_.device_.Scale(share, values, values, to - from, totals.data<PassTotals>());
+    };
+    const size_t end = std::exchange(end_, begin);
+    // Running statistics are means over the rows, whatever the loss weighs them by.
+    const size_t split =
+        weighted_share_ == share_ ? begin : std::clamp(replica_.statistics_, begin, end);
+    RETURN_IF_ERROR(scale(share_, begin, split));
+    RETURN_IF_ERROR(scale(weighted_share_, split, end));
     return outer_ != nullptr ? outer_->OnGradient(begin) : absl::OkStatus();
   }
 
@@ -63,6 +79,7 @@ class Replica::ShareTaker : public Network::Overlap {
  private:
   Replica& replica_;
   const float share_;
+  const float weighted_share_;
   Buffer& leaf_;
   Network::Overlap* const outer_;
   size_t end_;
@@ -76,7 +93,9 @@ Replica::Replica(const v1::Job& job, const v1::Graph& graph,
       like_(*datasets.front()),
       max_batch_(MaxBatch(job, datasets)),
       sparse_(MultipliesSparsely(graph, datasets)),
+      two_classes_(ClassCount(job, graph) == 2),
       size_(graph.size()),
+      statistics_(StatisticsCount(graph)),
       device_(device),
       cache_(cache),
       stop_(std::move(stop)),
@@ -129,6 +148,15 @@ absl::Status Replica::Prepare(const Dataset& dataset, const Selection& selection
   }
   feeder_ = feeder.get();
   data_seconds_ = 0;
+  const std::span<const float> class_weights = network_.class_weights();
+  const bool needs_classes =
+      dataset.target_count() == 1 && (two_classes_ || !class_weights.empty());
+  classes_.resize(needs_classes ? selection.rows.size() : 0);
+  if (needs_classes) dataset.GatherTargets(selection.rows, classes_.data());
+  weight_ = class_weights.empty() ? static_cast<double>(selection.rows.size()) : 0;
+  for (size_t i = 0; !class_weights.empty() && i < classes_.size(); ++i) {
+    weight_ += class_weights[static_cast<size_t>(classes_[i])];
+  }
   return Timed(data_seconds_, [&] { return feeder_->Start(selection); });
 }
 
@@ -139,7 +167,7 @@ absl::StatusOr<PassTotals> Replica::Train(const v1::Assignment& assignment, Buff
   RETURN_IF_ERROR(cache_.Prefetch(weights));
   RETURN_IF_ERROR(ResetTotals());
   RETURN_IF_ERROR(optimizer_.Start());
-  ShareTaker share(*this, assignment.share(), leaf, overlap);
+  ShareTaker share(*this, assignment, leaf, overlap);
   for (int minibatch = 0; feeder_->has_next(); ++minibatch) {
     const bool first = minibatch == 0;
     ASSIGN_OR_RETURN(Network::Step step, NextStep(first ? weights : optimizer_.weights()));
@@ -163,15 +191,29 @@ absl::StatusOr<PassTotals> Replica::Train(const v1::Assignment& assignment, Buff
   return totals;
 }
 
-absl::StatusOr<PassTotals> Replica::Validate(Buffer& weights) {
+absl::StatusOr<PassTotals> Replica::Validate(Buffer& weights, std::vector<Ranked>* ranked) {
   const absl::Cleanup stop_feeder = [&] { feeder_->Stop(); };
   RETURN_IF_ERROR(ResetTotals());
-  while (feeder_->has_next()) {
+  for (size_t done = 0; feeder_->has_next();) {
     ASSIGN_OR_RETURN(const Network::Step step, NextStep(weights));
     RETURN_IF_ERROR(network_.Forward(step));
     RETURN_IF_ERROR(network_.Loss(step));
+    if (two_classes_ && ranked != nullptr) RETURN_IF_ERROR(Rank(done, step.batch, *ranked));
+    done += step.batch;
   }
   return ReadTotals();
+}
+
+// By the logits, since probabilities near 0 or 1 would round to ties.
+absl::Status Replica::Rank(size_t first_row, int64_t rows, std::vector<Ranked>& ranked) {
+  ASSIGN_OR_RETURN(const void* bytes, network_.output().ReadOnHost());
+  const auto* logits = static_cast<const float*>(bytes);
+  const bool pairs = job_.loss() == v1::Job::CROSS_ENTROPY;
+  for (int64_t i = 0; i < rows; ++i) {
+    ranked.push_back({pairs ? logits[2 * i + 1] - logits[2 * i] : logits[i],
+                      classes_[first_row + i] > 0.5F ? 1.0F : 0.0F});
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Replica::Predict(Buffer& weights,

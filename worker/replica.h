@@ -7,6 +7,7 @@
 #include <memory>
 #include <stop_token>
 
+#include "common/auc.h"
 #include "kernels/buffer_cache.h"
 #include "kernels/device.h"
 #include "proto/wire.pb.h"
@@ -37,13 +38,16 @@ class Replica {
   absl::StatusOr<PassTotals> Train(const v1::Assignment& assignment, Buffer& weights, Buffer& leaf,
                                    Network::Overlap* overlap = nullptr);
 
-  absl::StatusOr<PassTotals> Validate(Buffer& weights);
+  // For a model of two classes, it also appends each row to `ranked`, unless that is null.
+  absl::StatusOr<PassTotals> Validate(Buffer& weights, std::vector<Ranked>* ranked = nullptr);
 
   // Hands each minibatch's outputs to `consume`.
   absl::Status Predict(Buffer& weights, const std::function<void(std::span<const float>)>& consume);
 
   // Spent on the data since Prepare began.
   double data_seconds() const { return data_seconds_; }
+  // What the pass's total loss is divided by: its rows, or the sum of their class weights.
+  double weight() const { return weight_; }
 
  private:
   class ShareTaker;
@@ -61,6 +65,7 @@ class Replica {
   absl::Status ReplayTrainStep(const Network::Step& step, const Sequel& sequel);
   absl::Status Accumulate(const Use& sum);
   absl::Status WriteDelta(Buffer& start, Buffer& delta);
+  absl::Status Rank(size_t first_row, int64_t rows, std::vector<Ranked>& ranked);
   absl::Status ResetTotals();
   absl::StatusOr<PassTotals> ReadTotals();
 
@@ -69,7 +74,9 @@ class Replica {
   const Dataset& like_;
   const int64_t max_batch_;
   const bool sparse_;
+  const bool two_classes_;
   const size_t size_;
+  const size_t statistics_;
   Device& device_;
   BufferCache& cache_;
   std::stop_token stop_;
@@ -82,6 +89,8 @@ class Replica {
   Buffer gradient_;
   Replayer replayer_;
   double data_seconds_ = 0;
+  std::vector<float> classes_;  // Of the pass's rows, if there are two or they have weights.
+  double weight_ = 0;
 };
 
 }  // namespace accrual

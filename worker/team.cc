@@ -100,13 +100,15 @@ class Team::Member {
     timer_.reset();
     RETURN_IF_ERROR(replica_.Prepare(team_.workload_.DataFor(lease), SelectionOf(assignment)));
     RETURN_IF_ERROR(TakeWeights(task, timer));
+    std::vector<Ranked> ranked;
     ASSIGN_OR_RETURN(const PassTotals totals, lease.kind() == v1::Lease::TRAIN
                                                   ? replica_.Train(assignment, weights_, leaf)
-                                                  : replica_.Validate(weights_));
+                                                  : replica_.Validate(weights_, &ranked));
     --self().load;
     const std::lock_guard lock(team_.mutex_);
     task.outcomes[lease_index][index] = {totals, cache_.TakeStats(),
-                                         timer.Stop(replica_.data_seconds())};
+                                         timer.Stop(replica_.data_seconds()), replica_.weight(),
+                                         std::move(ranked)};
     return absl::OkStatus();
   }
 

@@ -104,8 +104,7 @@ struct Losses {
       }
       if (thread % kWidth > 0) return;
       float* totals = shared.totals[thread / kWidth];
-      totals[0] +=
-          (sum.loss + sum.mass * log1pf(sum.others)) * (static_cast<float>(batch) / weight);
+      totals[0] += sum.loss + sum.mass * log1pf(sum.others);
       totals[1] += best.index == label ? 1 : 0;
     });
   }

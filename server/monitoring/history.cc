@@ -26,7 +26,7 @@ void History::Add(const Line& line) {
   if (event.empty()) return;
   place_ = {line.Number("examples"), line.Number("training_seconds"), line.Number("updates")};
   if (event == "progress") return AddProgress(line);
-  if (event == "epoch") return AddEpoch(line);
+  if (event == "epoch" || event == "validation") return AddEpoch(line);
   const double time = line.Number("time");
   const std::string error = line.Text("error");
   if (event == "checkpoint") {
@@ -98,7 +98,7 @@ void History::AddEpoch(const Line& line) {
   }
   // Under ASP, some slots are already in the next epoch.
   Place end = place_;
-  end.examples = line.Number("epoch") * examples_per_epoch_;
+  if (line.Text("event") == "epoch") end.examples = line.Number("epoch") * examples_per_epoch_;
   epochs_.push_back({++epochs_seen_, end, line.Find("train_loss"), latest_.validation_loss,
                      latest_.validation_accuracy});
 }

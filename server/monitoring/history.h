@@ -47,6 +47,7 @@ class History {
 
     void Extend(const Stretch& next);
   };
+  // Or a validation within one.
   struct Epoch {
     int64_t number = 0;
     Place end;

@@ -69,7 +69,7 @@ void TensorBoardFile::Add(const Line& line) {
     const double seconds =
         line.Number("training_seconds") - std::exchange(seconds_, line.Number("training_seconds"));
     if (seconds > 0) put("train/examples_per_second", examples / seconds);
-  } else if (line.Text("event") == "epoch") {
+  } else if (line.Text("event") == "epoch" || line.Text("event") == "validation") {
     put("epoch/train_loss", line.Find("train_loss"));
     put("epoch/train_accuracy", line.Find("train_accuracy"));
     put("epoch/validation_loss", line.Find("validation_loss"));

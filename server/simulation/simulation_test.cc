@@ -3,8 +3,10 @@
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_split.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
@@ -26,6 +28,17 @@ constexpr int kJobs = 200;
 // After the last fault, in simulated seconds.
 constexpr double kTimeToFinish = 60;
 
+// The versions, in the order of their lines.
+std::vector<int64_t> Validated(const MemoryDisk& disk) {
+  std::vector<int64_t> versions;
+  const Bytes metrics = ValueOf(disk.Read(kMetricsFile));
+  for (const std::string_view text : absl::StrSplit(metrics.view, '\n', absl::SkipEmpty())) {
+    if (text.find("validation_loss") == std::string_view::npos) continue;
+    versions.push_back(nlohmann::json::parse(text)["version"]);
+  }
+  return versions;
+}
+
 // A job, and what it does on one shard and one worker with no faults.
 struct Reference {
   explicit Reference(uint64_t seed) : job(seed) {
@@ -34,10 +47,12 @@ struct Reference {
     cluster.AddWorker();
     EXPECT_TRUE(cluster.RunUntil(kTimeToFinish));
     model = ValueOf(cluster.leader_disk().Read(kModelFile));
+    validated = Validated(cluster.leader_disk());
   }
 
   ToyJob job;
   Bytes model;
+  std::vector<int64_t> validated;
 };
 
 void CheckCounts(std::string_view model) {
@@ -85,6 +100,8 @@ int64_t RunSchedule(int seed, const Reference& reference) {
   if (job.counts) CheckCounts(model.view);
   if (job.job.training().consistency() == v1::Training::BSP) {
     EXPECT_TRUE(model.view == reference.model.view) << "the faults changed the model";
+    // A full disk loses lines, but none may come twice or at another version.
+    EXPECT_TRUE(std::ranges::includes(reference.validated, Validated(disk)));
   }
   CheckReports(disk);
   return ValueOf(CheckpointStore(disk).ListAll()).rbegin()->id.incarnation;

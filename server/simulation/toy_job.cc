@@ -29,6 +29,9 @@ ToyJob::ToyJob(uint64_t seed) {
       "data.partition=disjoint_contiguous",
       "data.validation=" + pick({"null", "{features: x, labels: y}"})};
   if (!counts) settings.emplace_back("schedule={type: cosine}");
+  if (settings[4] != "data.validation=null") {
+    settings.push_back("training.validate_every=" + pick({"null", "2", "5"}));
+  }
   job = ValueOf(ParseJob(kTestJob, "job", settings)).job;
 
   for (int i = 0; i < kTensors; ++i) {

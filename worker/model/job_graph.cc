@@ -155,6 +155,12 @@ absl::Status CheckCounts(const JobFile& file, const v1::Graph& graph) {
     return error("class_weights", "has ", job.class_weights_size(),
                  " values; give one for each of the model's ", outputs, " classes");
   }
+  if (job.best().metric() == "auc" && ClassCount(job, graph) != 2) {
+    return error("best.metric", "only a model of two classes has an auc; choose another");
+  }
+  if (job.best().metric() == "accuracy" && job.loss() == v1::Job::MSE) {
+    return error("best.metric", "`loss: mse` has no accuracy; choose loss");
+  }
   if (const int count = job.data().classes_size(); count > 0 && count != ClassCount(job, graph)) {
     if (ClassCount(job, graph) == 0) return error("data.classes", "this loss has none; remove it");
     return error("data.classes", "has ", count, " names; give one for each of the model's ",

@@ -7,6 +7,7 @@
 #include "common/graph.h"
 #include "common/status.h"
 #include "kernels/sparse_linear.h"
+#include "worker/model/class_weights.h"
 #include "worker/model/lowering.h"
 
 namespace accrual {
@@ -49,7 +50,7 @@ Network::Network(const v1::Graph& graph, const v1::Job& job, int64_t max_batch, 
       loss_{ToLossKind(job.loss()), 0, ElementCount(OutputShape(graph)), job.label_smoothing()},
       operations_(Lower(graph, device, ToPrecision(training_.precision()), sparse)),
       gradient_plan_(PlanGradients(operations_)),
-      host_class_weights_(job.class_weights().begin(), job.class_weights().end()),
+      host_class_weights_(ClassWeights(job)),
       class_weights_(cache, host_class_weights_.size() * sizeof(float)),
       workspace_(std::make_unique<Buffer>(cache, 0)),
       deferred_workspace_(std::make_unique<Buffer>(cache, 0)) {

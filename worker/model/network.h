@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "kernels/buffer_cache.h"
@@ -64,6 +65,9 @@ class Network {
   absl::Status AddOwnUses(const Step& step, std::vector<Use>& uses);
   // The most device memory that one operation of a training step pins.
   absl::StatusOr<size_t> LargestOperation(const Step& step);
+
+  // As the loss takes them; empty if all are 1.
+  std::span<const float> class_weights() const { return host_class_weights_; }
 
   // Forward's result, in PyTorch's order.
   Buffer& output() { return outputs_.back(); }
