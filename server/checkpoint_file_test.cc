@@ -53,10 +53,10 @@ TEST_F(CheckpointFileTest, ARenamedFileIsNotTakenAtItsName) {
 }
 
 TEST_F(CheckpointFileTest, ALaterFormatIsNotDamage) {
-  bytes()[16] = 2;
+  bytes()[16] = 99;
   const uint64_t checksum = Checksum(bytes().substr(16, bytes().size() - 16 - 6 * sizeof(float)));
   std::memcpy(&bytes()[8], &checksum, sizeof(checksum));
-  EXPECT_THAT(Read(), IsBadInput("format 2, from a newer release"));
+  EXPECT_THAT(Read(), IsBadInput("format 99, from a newer release"));
 }
 
 TEST(CheckpointNameTest, TakesOnlyItsOwnNames) {

@@ -59,11 +59,6 @@ void AppendMetrics(const v1::Score& score, std::string_view except, std::string&
   }
 }
 
-uint64_t BestChecksum(const Disk& disk) {
-  const absl::StatusOr<Bytes> file = disk.Read(kBestModelFile);
-  return file.ok() ? Checksum(file->view) : 0;
-}
-
 }  // namespace
 
 Recorder::Recorder(const Surroundings& surroundings, const v1::Graph& graph, const Plan& plan,
@@ -76,12 +71,11 @@ Recorder::Recorder(const Surroundings& surroundings, const v1::Graph& graph, con
       record_(std::move(record)),
       on_progress_(watchers.on_progress),
       journal_(disk_, position.version(), record_, watchers.on_lines),
+      best_file_(disk_, graph, record_.best_checksum()),
       created_at_(clock_()),
       examples_before_(position.examples()),
       at_last_line_(position) {
-  // A lost epoch has replaced the file. When the job is exact, that epoch will win again.
-  if (record_.has_best() &&
-      (record_.best_checksum() == 0 || record_.best_checksum() != BestChecksum(disk_))) {
+  if (record_.has_best() && best_file_.checksum() == 0) {
     spdlog::warn("{} is not that of epoch {} any more, so the search for the best starts over",
                  Printable(disk_.PathOf(kBestModelFile)), record_.best_epoch());
     record_.clear_best();
@@ -89,8 +83,10 @@ Recorder::Recorder(const Surroundings& surroundings, const v1::Graph& graph, con
 }
 
 v1::Record Recorder::RecordForCheckpoint() {
-  SaveBest().IgnoreError();  // There may be space again. End reports it if not.
+  best_file_.Flush().IgnoreError();  // There may be space again. End reports it if not.
+  best_file_.OnCheckpointBegun();
   v1::Record copy = record_;
+  copy.set_best_checksum(best_file_.checksum());
   copy.set_training_seconds(TrainingSeconds());
   copy.set_seconds(Seconds());
   return copy;
@@ -133,7 +129,10 @@ void Recorder::WorkerLeft(const Worker& worker, const absl::Status& reason) {
   last_line_at_.reset();  // The next line shows when training went on.
 }
 
-void Recorder::Checkpointed(int64_t version) { Append("checkpoint", {{"version", version}}); }
+void Recorder::Checkpointed(int64_t version) {
+  best_file_.OnCheckpointWritten();
+  Append("checkpoint", {{"version", version}});
+}
 
 void Recorder::Trained(int64_t round, const v1::Score& score) {
   AddScore(score, (*record_.mutable_open_epochs())[plan_.EpochOf(round)]);
@@ -203,9 +202,7 @@ void Recorder::Validated(int64_t version, bool ends_epoch, const std::optional<v
     *record_.mutable_best() = record_.validation();
     record_.set_best_epoch(epoch);
     record_.set_best_version(version);
-    record_.clear_best_checksum();
-    unsaved_best_ = std::move(best);
-    if (const absl::Status status = SaveBest(); !status.ok()) {
+    if (const absl::Status status = best_file_.Replace(std::move(best)); !status.ok()) {
       spdlog::warn("{}; it waits in memory", Printable(status.message()));
     }
   }
@@ -228,14 +225,6 @@ bool Recorder::stopped_early() const {
          record_.epochs_ended() < plan_.job().training().epochs();
 }
 
-absl::Status Recorder::SaveBest() {
-  if (!unsaved_best_) return absl::OkStatus();
-  RETURN_IF_ERROR(SaveWeights(disk_, kBestModelFile, graph_, unsaved_best_));
-  unsaved_best_ = {};
-  record_.set_best_checksum(BestChecksum(disk_));
-  return absl::OkStatus();
-}
-
 // The summary comes last: it is what marks the run as finished.
 absl::Status Recorder::End(absl::Status outcome, const Floats& model,
                            const std::vector<Worker>& workers) {
@@ -247,7 +236,7 @@ absl::Status Recorder::End(absl::Status outcome, const Floats& model,
     const auto open = record_.open_epochs().find(record_.epochs_ended());
     if (open != record_.open_epochs().end()) *record_.mutable_train() = open->second;
   }
-  absl::Status written = SaveBest();
+  absl::Status written = best_file_.Flush();
   if (outcome.ok()) written.Update(SaveWeights(disk_, kModelFile, graph_, model));
   const auto with_remedy = [&] {
     if (!outcome.ok() || written.ok()) return outcome;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "proto/checkpoint.pb.h"
+#include "server/best_file.h"
 #include "server/event.h"
 #include "server/journal.h"
 #include "server/plan.h"
@@ -73,7 +74,6 @@ class Recorder {
   std::string EndEpoch();
   void CountPatience(const v1::Score& score);
   bool stopped_early() const;
-  absl::Status SaveBest();
   Json Summary(const absl::Status& outcome) const;
 
   Disk& disk_;
@@ -84,6 +84,7 @@ class Recorder {
   v1::Record record_;
   const std::function<void(const Progress&)> on_progress_;
   Journal journal_;
+  BestFile best_file_;
 
   const double created_at_;
   const int64_t examples_before_;
@@ -93,7 +94,6 @@ class Recorder {
   v1::Score since_last_line_;
   v1::Position at_last_line_;
   std::optional<double> recent_loss_;
-  Floats unsaved_best_;  // While the disk is full.
 };
 
 }  // namespace accrual
