@@ -1,4 +1,3 @@
-#include <absl/strings/str_replace.h>
 #include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
@@ -24,13 +23,6 @@ struct Flags {
   bool raw = false;
 };
 
-// As a cell of CSV.
-std::string Cell(std::string_view text) {
-  std::string printable = Printable(text);
-  if (printable.find_first_of(",\"") == std::string::npos) return printable;
-  return absl::StrCat("\"", absl::StrReplaceAll(printable, {{"\"", "\"\""}}), "\"");
-}
-
 std::string FormatPrediction(const Flags& flags, const TrainedModel& model,
                              std::span<const float> outputs) {
   const v1::Job::Loss loss = model.job.loss();
@@ -38,7 +30,7 @@ std::string FormatPrediction(const Flags& flags, const TrainedModel& model,
   if (!flags.raw && !flags.probabilities && ClassCount(model.job, model.graph) > 0) {
     const auto index = static_cast<int>(outputs.size() == 1 ? *best > 0 : best - outputs.begin());
     const auto& names = model.preprocessing.classes();
-    return names.empty() ? std::to_string(index) : Cell(names[index]);
+    return names.empty() ? std::to_string(index) : CsvCell(names[index]);
   }
   std::vector<float> values(outputs.begin(), outputs.end());
   if (!flags.raw && loss == v1::Job::CROSS_ENTROPY) {
@@ -56,7 +48,7 @@ std::string FormatPrediction(const Flags& flags, const TrainedModel& model,
 // In the log, so that the output stays a line for each row.
 void NameColumns(const TrainedModel& model, size_t width) {
   std::vector<std::string> cells;
-  for (const std::string& name : model.preprocessing.classes()) cells.push_back(Cell(name));
+  for (const std::string& name : model.preprocessing.classes()) cells.push_back(CsvCell(name));
   if (cells.size() < width) return;
   // A single output is the second class's.
   spdlog::info("the numbers are for: {}", fmt::join(std::span(cells).last(width), ","));
@@ -78,7 +70,7 @@ absl::Status Run(const Flags& flags) {
   return RunOverDataset(flags.model, model, dataset, [&](Replica& replica, Buffer& weights) {
     return replica.Predict(weights, [&](std::span<const float> outputs) {
       for (size_t at = 0; at < outputs.size(); at += width) {
-        if (images != nullptr) std::cout << Cell(images->paths[row++]) << ",";
+        if (images != nullptr) std::cout << CsvPath(images->paths[row++]) << ",";
         std::cout << FormatPrediction(flags, model, outputs.subspan(at, width)) << "\n";
       }
     });

@@ -2,9 +2,12 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 #include <utf8_validity.h>
 
 #include <algorithm>
@@ -31,6 +34,19 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 // Counts UTF-8 characters, not bytes.
 size_t Width(std::string_view text) {
   return std::ranges::count_if(text, [](char byte) { return (byte & 0xc0) != 0x80; });
+}
+
+// Spreadsheets may trim a cell, and some take the full-width signs too.
+bool StartsFormula(std::string_view text) {
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \"")));
+  return std::ranges::any_of(std::array{"=", "+", "-", "@", "＝", "＋", "－", "＠"},
+                             [&](const char* sign) { return text.starts_with(sign); });
+}
+
+bool IsDecimalNumber(std::string_view text) {
+  double value = 0;
+  return text.find_first_not_of("+-.0123456789eE") == std::string_view::npos &&
+         absl::SimpleAtod(text, &value);
 }
 
 }  // namespace
@@ -63,6 +79,30 @@ std::string Printable(std::string_view text) {
     }
   }
   return result;
+}
+
+std::string PlainNumber(std::string_view text) {
+  std::string plain = absl::StrReplaceAll(
+      text, {{"\u2212", "-"}, {"\u2010", "-"}, {"\u2011", "-"}, {"\u2013", "-"}, {"\uff0d", "-"}});
+  for (const std::string_view space : kOtherSpaces) absl::StrReplaceAll({{space, " "}}, &plain);
+  absl::StripAsciiWhitespace(&plain);
+  return plain;
+}
+
+std::string CsvCell(std::string_view text) {
+  if (IsDecimalNumber(text)) return std::string(text);
+  // Where the decimal mark is a comma, a spreadsheet starts a cell at each semicolon.
+  std::vector<std::string> pieces = absl::StrSplit(Printable(text), ';');
+  for (std::string& piece : pieces) {
+    if (StartsFormula(piece)) piece.insert(0, "'");
+  }
+  std::string cell = absl::StrJoin(pieces, ";");
+  if (cell.find_first_of(",\"") == std::string::npos) return cell;
+  return absl::StrCat("\"", absl::StrReplaceAll(cell, {{"\"", "\"\""}}), "\"");
+}
+
+std::string CsvPath(std::string_view path) {
+  return CsvCell(absl::StrCat(StartsFormula(path) ? "./" : "", path));
 }
 
 std::string FormatCount(int64_t count) {

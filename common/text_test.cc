@@ -19,6 +19,17 @@ TEST(TextTest, Formats) {
   EXPECT_EQ(FormatTable({{"±", "b"}, {"ccc", "d"}}), "±    b\nccc  d\n");
 }
 
+TEST(TextTest, NoCellIsAFormula) {
+  for (const std::string plain : {"-1", "+1.5e-3", "a-b", "a;b", "01", ""})
+    EXPECT_EQ(CsvCell(plain), plain);
+  for (const std::string formula : {"=1", "+A1", "-1+1", "@a", " =1", "-", "-inf", "＝1"})
+    EXPECT_EQ(CsvCell(formula), "'" + formula);
+  EXPECT_EQ(CsvCell("\t=1"), "\\x09=1");
+  EXPECT_EQ(CsvCell("a;=1"), "a;'=1");
+  EXPECT_EQ(CsvCell(R"(=F("a",1))"), R"x("'=F(""a"",1)")x");
+  EXPECT_EQ(CsvPath("=a/b.png"), "./=a/b.png");
+}
+
 TEST(TextTest, PrintableIsValidUtf8) {
   EXPECT_EQ(Printable("caf\xc3\xa9"), "caf\xc3\xa9");
   EXPECT_EQ(Printable("caf\xc3"), "caf\\xc3");

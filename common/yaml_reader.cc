@@ -18,6 +18,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
+#include "common/yaml_text.h"
 #include "proto/rule.pb.h"
 
 namespace accrual {
@@ -104,10 +105,10 @@ absl::StatusOr<int> ParseEnum(const std::string& text, const Field* field) {
   return BadInput("unknown value '", text, "'; ", Suggest(text, names));
 }
 
-absl::StatusOr<bool> ParseBool(const YAML::Node& node) {
+absl::StatusOr<bool> ParseBool(const std::string& text) {
   bool value = false;
-  if (YAML::convert<bool>::decode(node, value)) return value;
-  return BadInput("must be true or false, not '", node.Scalar(), "'");
+  if (YAML::convert<bool>::decode(YAML::Node(text), value)) return value;
+  return BadInput("must be true or false, not '", text, "'");
 }
 
 absl::StatusOr<std::string> ParseString(const std::string& text) {
@@ -126,7 +127,7 @@ absl::Status StoreScalar(const YAML::Node& node, const Field* field, Message& me
     return parsed.status();
   };
   using StringSetter = void (Reflection::*)(Message*, const Field*, std::string) const;
-  const std::string& text = node.Scalar();
+  const std::string text = PlainNumber(node.Scalar());
   const v1::Rule& rule = RuleOf(field);
   switch (field->cpp_type()) {
     case Field::CPPTYPE_INT32:
@@ -136,11 +137,11 @@ absl::Status StoreScalar(const YAML::Node& node, const Field* field, Message& me
     case Field::CPPTYPE_DOUBLE:
       return store(ParseNumber(text, rule), &Reflection::SetDouble, &Reflection::AddDouble);
     case Field::CPPTYPE_BOOL:
-      return store(ParseBool(node), &Reflection::SetBool, &Reflection::AddBool);
+      return store(ParseBool(text), &Reflection::SetBool, &Reflection::AddBool);
     case Field::CPPTYPE_ENUM:
       return store(ParseEnum(text, field), &Reflection::SetEnumValue, &Reflection::AddEnumValue);
     case Field::CPPTYPE_STRING:
-      return store(ParseString(text), static_cast<StringSetter>(&Reflection::SetString),
+      return store(ParseString(node.Scalar()), static_cast<StringSetter>(&Reflection::SetString),
                    &Reflection::AddString);
     default:
       return absl::InternalError("has a type that the reader does not know");
@@ -360,7 +361,7 @@ std::string KeyLocations::Describe(std::string_view key) const {
 absl::StatusOr<KeyLocations> ReadYaml(const std::string& text, const std::string& file,
                                       const std::vector<std::string>& overrides, Message& message) {
   Reader reader(file, message.GetDescriptor());
-  ASSIGN_OR_RETURN(YAML::Node root, ParseDocument(text, file));
+  ASSIGN_OR_RETURN(YAML::Node root, ParseDocument(PlainYaml(text), file));
   for (const std::string& assignment : overrides) {
     const size_t equals = assignment.find('=');
     const std::vector<std::string> path = absl::StrSplit(assignment.substr(0, equals), '.');
@@ -369,7 +370,7 @@ absl::StatusOr<KeyLocations> ReadYaml(const std::string& text, const std::string
       return BadInput("--set ", assignment, ": write dotted.key=value, as in training.epochs=5");
     }
     try {
-      const YAML::Node value = YAML::Load(assignment.substr(equals + 1));
+      const YAML::Node value = YAML::Load(PlainSpaces(assignment.substr(equals + 1)));
       ASSIGN_OR_RETURN(const YAML::Node changed,
                        Annotate(reader.Override(root, "", path, value), "--set " + assignment));
       root.reset(changed);

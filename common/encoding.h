@@ -1,0 +1,26 @@
+// Bytes as text, by ICU.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+
+#include <string>
+#include <string_view>
+
+namespace accrual {
+
+// The name of a file's encoding if it is UTF-16 or UTF-32, with or without a byte-order mark.
+// Otherwise empty.
+std::string WideEncoding(std::string_view file);
+
+// Hands on UTF-8 in pieces. False if `text` is not valid in that encoding.
+bool ConvertToUtf8(std::string_view text, const std::string& encoding,
+                   absl::FunctionRef<void(std::string_view)> consume);
+
+// A name as valid UTF-8. One that is not is taken as Windows-1252, as spreadsheets write it.
+std::string DecodeName(std::string_view name);
+
+// One spelling for names that look the same: with composed accents, which macOS takes apart, and no
+// kind of space around it.
+std::string ComparableName(std::string_view utf8);
+
+}  // namespace accrual
