@@ -49,6 +49,8 @@ absl::Status DecodeImages(const Dataset& dataset) {
 void PrintPreprocessing(const v1::Preprocessing& found) {
   if (!found.columns().empty())
     std::cout << "features: " << Printable(QuotedList(found.columns())) << "\n";
+  if (!found.counting_columns().empty())
+    std::cout << "left out: " << Printable(QuotedList(found.counting_columns())) << "\n";
   if (!found.classes().empty())
     std::cout << "classes: " << Printable(QuotedList(found.classes())) << "\n";
   if (!found.mean().empty()) std::cout << "inputs are standardized from the training rows\n";

@@ -2,7 +2,10 @@
 
 #include <google/protobuf/util/json_util.h>
 
+#include <algorithm>
+
 #include "common/job.h"
+#include "common/preprocessing.h"
 #include "common/status.h"
 #include "server/checkpoint_file.h"
 #include "server/checkpoint_store.h"
@@ -13,6 +16,13 @@ namespace {
 constexpr int kFormat = 1;
 
 bool IsNeeded(const v1::Job& job) { return job.model().has_onnx() || LearnsPreprocessing(job); }
+
+// Whether the job's own keys mean something else under another version of the rules.
+bool DependsOnVersion(const v1::Data& data) {
+  const double least = data.std().empty() ? 1 : std::ranges::min(data.std());
+  return !data.classes().empty() ||
+         std::ranges::any_of(data.mean(), [&](double mean) { return IsFarFromZero(mean, least); });
+}
 
 // A graph is run as it stands, so an edited one must not pass.
 uint64_t ChecksumOf(v1::ModelInfo info) {
@@ -34,7 +44,8 @@ v1::ModelInfo MakeInfo(const v1::Job& job, const v1::Graph& graph,
 
 absl::Status WriteModelInfo(Disk& disk, const v1::Job& job, const v1::Graph& graph,
                             const v1::Preprocessing& preprocessing) {
-  if (!IsNeeded(job) || disk.Has(kModelInfoFile)) return absl::OkStatus();
+  if (!(IsNeeded(job) || DependsOnVersion(job.data())) || disk.Has(kModelInfoFile))
+    return absl::OkStatus();
   std::string text;
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = options.preserve_proto_field_names = true;
@@ -43,9 +54,20 @@ absl::Status WriteModelInfo(Disk& disk, const v1::Job& job, const v1::Graph& gra
   return disk.Write(kModelInfoFile, {text});
 }
 
+std::optional<int> PreprocessingVersion(const Disk& disk) {
+  const std::optional<v1::Manifest> manifest =
+      CheckpointStore(disk).NewestManifest().value_or(std::nullopt);
+  if (!manifest) return std::nullopt;
+  return manifest->record().preprocessing().version();
+}
+
 absl::StatusOr<v1::ModelInfo> ReadModelInfo(const Disk& disk, const v1::Job& job) {
   v1::ModelInfo info;
-  if (!IsNeeded(job)) {
+  // Runs of version 0 wrote no file for such keys.
+  const bool depends = DependsOnVersion(job.data());
+  if (!IsNeeded(job) && !(depends && disk.Has(kModelInfoFile))) {
+    info.mutable_preprocessing()->set_version(depends ? PreprocessingVersion(disk).value_or(0)
+                                                      : kPreprocessingVersion);
     *info.mutable_preprocessing()->mutable_classes() = job.data().classes();
     return info;
   }
@@ -59,7 +81,8 @@ absl::StatusOr<v1::ModelInfo> ReadModelInfo(const Disk& disk, const v1::Job& job
   google::protobuf::util::JsonParseOptions options;
   options.ignore_unknown_fields = true;
   const bool parsed = google::protobuf::util::JsonStringToMessage(file.view, &info, options).ok();
-  if (parsed && info.format() > kFormat) {
+  if (parsed &&
+      (info.format() > kFormat || info.preprocessing().version() > kPreprocessingVersion)) {
     return BadInput(disk.PathOf(kModelInfoFile), " is from a later release; upgrade accrual");
   }
   if (parsed && info.checksum() == ChecksumOf(info) && info.has_graph() == job.model().has_onnx())

@@ -3,6 +3,7 @@
 #include <png.h>
 #include <sys/mman.h>
 #include <turbojpeg.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <cmath>
@@ -95,6 +96,15 @@ std::string Png(png_uint_32 format) {
   return file.substr(0, size);
 }
 
+// By an eXIf chunk after its pixels.
+std::string TurnedPng() {
+  std::string chunk = "eXIfMM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0\6\0\0"s;
+  const uLong sum = crc32_z(0, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
+  for (int shift = 24; shift >= 0; shift -= 8) chunk += static_cast<char>(sum >> shift);
+  std::string file = Png(PNG_FORMAT_LINEAR_Y);
+  return file.insert(file.size() - 12, "\0\0\0\x16"s + chunk);
+}
+
 // Turned on its side by its EXIF segment.
 std::string Jpeg(TJPF format) {
   const std::unique_ptr<void, void (*)(tjhandle)> encoder(tj3Init(TJINIT_COMPRESS), tj3Destroy);
@@ -121,6 +131,13 @@ std::string Unbase(std::string_view text) {
 std::string Utf16(std::string_view ascii) {
   std::string text = "\xff\xfe";
   for (const char c : ascii) text += {c, '\0'};
+  return text;
+}
+
+// With a column that only numbers the rows.
+std::string Numbered() {
+  std::string text = "Id,a,y\n";
+  for (int i = 0; i < 12; ++i) absl::StrAppend(&text, i, ",0.5,", i % 2, "\n");
   return text;
 }
 
@@ -157,7 +174,8 @@ std::vector<FuzzTarget> DataTargets() {
        {"a,b,label\n1,2.5,cat\n-3e2,true,\"d\"\"o\ng\"\n",
         "sep=;\r\nTitle;;\r\n\r\nA;B;Y\r\n1,5;2;0\r\n3;4,25;1",
         "\xef\xbb\xbf,a,b,class,\n0,1,2,-1,\n1,3,4,+1,\n", Utf16("a\tb\ty\n1\t2\tu\n3\t4\tv\n"),
-        "y  a  b\n\xe9 1 2\n\xc3\xa0 3 4\n", Unbase(kNpz)},
+        "y  a  b\n\xe9 1 2\n\xc3\xa0 3 4\n", Unbase(kNpz),
+        "a  b\ty\n\u22121 \t2  01\n3\u00a0 4\t1\n", Numbered()},
        AsData("[2]", "format: csv")},
       {"libsvm",
        {"1 1:0.5 4:2\n0\n0 qid:3 3:1e-3 2:1 # note\r\n", "# title\n+1 0:1\n-1 3:2"},
@@ -166,7 +184,8 @@ std::vector<FuzzTarget> DataTargets() {
        {std::string(size_t{2} * 3073, '\1')},
        AsData("[3, 8, 8]", "format: cifar10, resize: 9, augment: {flip: true}")},
       {"image",
-       {Png(PNG_FORMAT_RGBA), Png(PNG_FORMAT_LINEAR_Y), Jpeg(TJPF_RGB), Jpeg(TJPF_CMYK)},
+       {Png(PNG_FORMAT_RGBA), Png(PNG_FORMAT_LINEAR_Y), TurnedPng(), Jpeg(TJPF_RGB),
+        Jpeg(TJPF_CMYK)},
        RunImage},
   };
 }

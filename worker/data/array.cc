@@ -1,5 +1,6 @@
 #include "worker/data/array.h"
 
+#include <fmt/format.h>
 #include <hwy/base.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -46,14 +48,21 @@ auto WithType(ElementType type, Function function) {
 }
 
 // A file's data need not be aligned.
-template <typename T, bool kSwap>
-void Convert(const char* __restrict bytes, float* __restrict values, size_t count) {
+template <typename T, bool kSwap, typename Value>
+void Convert(const char* __restrict bytes, Value* __restrict values, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     std::array<char, sizeof(T)> raw;
     std::memcpy(raw.data(), bytes + i * sizeof(T), sizeof(T));
     if constexpr (kSwap && sizeof(T) > 1) std::ranges::reverse(raw);
-    values[i] = hwy::ConvertScalarTo<float>(std::bit_cast<T>(raw));
+    values[i] = hwy::ConvertScalarTo<Value>(std::bit_cast<T>(raw));
   }
+}
+
+template <typename T, typename Value>
+void ReadAs(const Array& array, int64_t first, std::span<Value> values) {
+  const char* start = array.bytes.view.data() + first * sizeof(T);
+  (array.big_endian ? Convert<T, true, Value> : Convert<T, false, Value>)(start, values.data(),
+                                                                          values.size());
 }
 
 }  // namespace
@@ -63,9 +72,18 @@ int ElementBytes(ElementType type) {
 }
 
 void Array::Read(int64_t first, std::span<float> values) const {
-  WithType(type, [&]<typename T>(T) {
-    const char* start = bytes.view.data() + first * sizeof(T);
-    (big_endian ? Convert<T, true> : Convert<T, false>)(start, values.data(), values.size());
+  WithType(type, [&]<typename T>(T) { ReadAs<T>(*this, first, values); });
+}
+
+void Array::ReadWide(int64_t first, std::span<double> values) const {
+  WithType(type, [&]<typename T>(T) { ReadAs<T>(*this, first, values); });
+}
+
+std::string Array::Text(int64_t index) const {
+  return WithType(type, [&]<typename T>(T) {
+    std::conditional_t<sizeof(T) < 4, float, T> value{};
+    ReadAs<T>(*this, index, std::span<decltype(value)>(&value, 1));
+    return fmt::format("{}", value);
   });
 }
 

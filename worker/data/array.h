@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "common/files.h"
 #include "common/shape.h"
@@ -46,6 +47,9 @@ struct Array {
 
   // Converts the elements from number `first` on.
   void Read(int64_t first, std::span<float> values) const;
+  void ReadWide(int64_t first, std::span<double> values) const;
+  // One element, with all of its digits.
+  std::string Text(int64_t index) const;
 };
 
 // Checks that there is at least one row, and that the bytes are exactly those of the shape.

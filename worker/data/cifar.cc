@@ -38,7 +38,10 @@ absl::StatusOr<Part> CifarReader::Finish() && {
   ASSIGN_OR_RETURN(Bytes pixels, std::move(pixels_).Finish());
   ASSIGN_OR_RETURN(Bytes labels, std::move(labels_).Finish());
   Part part{Array{.shape = {rows_, 3, 32, 32}, .bytes = std::move(pixels)}};
-  if (reading_.labelled()) part.labels = Array{.shape = {rows_}, .bytes = std::move(labels)};
+  if (reading_.labelled()) {
+    const Array array{.shape = {rows_}, .bytes = std::move(labels)};
+    ASSIGN_OR_RETURN(part.labels, CheckLabels(array, reading_));
+  }
   return part;
 }
 

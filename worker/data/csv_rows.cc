@@ -1,6 +1,7 @@
 #include "worker/data/csv_rows.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -43,16 +44,16 @@ struct RowInProgress {
 
 }  // namespace
 
-absl::StatusOr<CsvRows> CsvRows::Create(std::string_view text, char delimiter) {
+absl::StatusOr<CsvRows> CsvRows::Create(std::string_view text, char delimiter, bool tabs_too) {
   if (const Split linked = &AccrualSplitRow; linked != nullptr)
-    return CsvRows(linked, text, delimiter);
+    return CsvRows(linked, text, delimiter, tabs_too);
   std::error_code ignored;
   const std::filesystem::path plugin =
       std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / "libaccrual_csv.so";
   // It is never unloaded, because Arrow keeps exit handlers.
   void* library = dlopen(plugin.c_str(), RTLD_LAZY | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "AccrualSplitRow") : nullptr;
-  if (entry != nullptr) return CsvRows(reinterpret_cast<Split>(entry), text, delimiter);
+  if (entry != nullptr) return CsvRows(reinterpret_cast<Split>(entry), text, delimiter, tabs_too);
   return absl::NotFoundError(
       absl::StrCat(dlerror(), "; to read tables, install the whole package"));
 }
@@ -69,6 +70,12 @@ absl::StatusOr<bool> CsvRows::Next(CsvRow& row) {
 size_t CsvRows::SplitRow(std::string_view text, CsvRow& row) const {
   row.cells.clear();
   row.misquoted = false;
+  std::string spaced;
+  if (delimiter_ == ' ' && tabs_too_ && absl::StrContains(text, '\t')) {
+    spaced = text;
+    std::ranges::replace(spaced, '\t', ' ');
+    text = spaced;
+  }
   RowInProgress progress{row, text, delimiter_ == ' '};
   const auto on_cell = [](void* context, const char* cell, size_t size, bool quoted) {
     static_cast<RowInProgress*>(context)->Add({cell, size}, quoted);

@@ -19,8 +19,8 @@ struct CsvRow {
 // Cuts text into rows of cells.
 class CsvRows {
  public:
-  // Spaces as the delimiter count once where several follow each other.
-  static absl::StatusOr<CsvRows> Create(std::string_view text, char delimiter);
+  // Spaces as the delimiter count once where several follow each other, and so may tabs among them.
+  static absl::StatusOr<CsvRows> Create(std::string_view text, char delimiter, bool tabs_too);
 
   // Passes over blank rows. False at the end.
   absl::StatusOr<bool> Next(CsvRow& row);
@@ -28,8 +28,8 @@ class CsvRows {
  private:
   using Split = decltype(&AccrualSplitRow);
 
-  CsvRows(Split split, std::string_view text, char delimiter)
-      : split_(split), rest_(text), delimiter_(delimiter) {}
+  CsvRows(Split split, std::string_view text, char delimiter, bool tabs_too)
+      : split_(split), rest_(text), delimiter_(delimiter), tabs_too_(tabs_too) {}
 
   size_t SplitRow(std::string_view text, CsvRow& row) const;
   absl::Status TakeRow(CsvRow& row);
@@ -37,6 +37,7 @@ class CsvRows {
   Split split_;
   std::string_view rest_;
   char delimiter_;
+  bool tabs_too_;
   int64_t rows_ = 0;
 };
 

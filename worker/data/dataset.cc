@@ -25,7 +25,7 @@ absl::Status Dataset::RowReader::Read(uint32_t row, uint64_t seed, Examples::Scr
                                       float* out) const {
   std::optional<uint64_t> key;
   if (options.augments) key = RandomBits(RandomBits(seed, kAugmentationKey), row);
-  RETURN_IF_ERROR(examples->Read(ExampleOf(row), key, scratch, out));
+  RETURN_IF_ERROR(examples->Read(ExampleOf(row), key, options.offsets, scratch, out));
   const size_t per_scaling = examples->feature_count() / options.scalings.size();
   for (const Scaling scaling : options.scalings) {
     for (float& value : std::span(out, per_scaling)) value = value * scaling.factor + scaling.shift;
@@ -55,7 +55,8 @@ int64_t Dataset::rows() const {
 const Part* Dataset::PlainPart() const {
   const std::vector<Part>& parts = examples().parts();
   const bool plain = parts.size() == 1 && std::holds_alternative<Array>(parts[0].features) &&
-                     !reader_->options.augments && !examples().resizes();
+                     !reader_->options.augments && reader_->options.offsets.empty() &&
+                     !examples().resizes();
   return plain ? parts.data() : nullptr;
 }
 

@@ -22,6 +22,7 @@ class Dataset {
   struct Options {
     int64_t target_count = 0;            // 0 for predictions.
     std::vector<Scaling> scalings = {};  // One for all, or one for each channel.
+    std::vector<double> offsets = {};    // None, or as many. They are taken off first.
     bool augments = false;
     std::optional<Split> split = {};
     bool held_back = false;  // Which side of the split.

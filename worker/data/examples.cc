@@ -29,6 +29,17 @@ uint64_t Hash(const ImageFiles& images, uint64_t seed) {
   return Hash(absl::StrCat(images.fingerprint), seed);
 }
 
+template <typename T>
+void TakeOff(std::span<const double> offsets, std::span<const T> values, float* out) {
+  const size_t per_channel = values.size() / offsets.size();
+  for (size_t c = 0; c < offsets.size(); ++c) {
+    for (const T value : values.subspan(c * per_channel, per_channel)) {
+      *out = static_cast<float>(value - offsets[c]);
+      ++out;
+    }
+  }
+}
+
 }  // namespace
 
 Examples::Examples(std::vector<Part> parts, v1::Data data, Shape input)
@@ -48,8 +59,8 @@ uint64_t Examples::Fingerprint() const {
   return sum;
 }
 
-absl::Status Examples::Read(int64_t row, std::optional<uint64_t> key, Scratch& scratch,
-                            float* out) const {
+absl::Status Examples::Read(int64_t row, std::optional<uint64_t> key,
+                            std::span<const double> offsets, Scratch& scratch, float* out) const {
   if (const SparseRows* rows = sparse()) {
     std::fill_n(out, feature_count_, 0);
     for (const SparseEntry entry : rows->Row(row))
@@ -58,14 +69,24 @@ absl::Status Examples::Read(int64_t row, std::optional<uint64_t> key, Scratch& s
     Image& image = scratch.image;
     ASSIGN_OR_RETURN(const std::string file, ReadFile(files->paths[row], kMaxImageBytes));
     RETURN_IF_ERROR(
-        Annotate(DecodeImage(file, static_cast<int>(input_[0]), image), files->paths[row]));
+        Annotate(DecodeImage(file, static_cast<int>(input_[0]), image, files->orientation),
+                 files->paths[row]));
     scratch.resampler.Render(
         image, ChooseView(data_, {image.height, image.width}, input_size(), key), out);
+    if (!offsets.empty()) TakeOff<float>(offsets, std::span(out, feature_count_), out);
   } else {
     const auto [part, index] = Locate(row);
-    ReadArray(std::get<Array>(part.features), index, key, scratch, out);
+    ReadArray(std::get<Array>(part.features), index, key, offsets, scratch, out);
   }
   return absl::OkStatus();
+}
+
+std::vector<double> Examples::ReadWide(int64_t row) const {
+  const auto [part, index] = Locate(row);
+  const auto& array = std::get<Array>(part.features);
+  std::vector<double> values(ElementCount(array.row_shape()));
+  array.ReadWide(index * std::ssize(values), values);
+  return values;
 }
 
 void Examples::ReadTargets(int64_t row, std::span<float> targets) const {
@@ -79,9 +100,14 @@ std::pair<const Part&, int64_t> Examples::Locate(int64_t row) const {
 }
 
 void Examples::ReadArray(const Array& array, int64_t row, std::optional<uint64_t> key,
-                         Scratch& scratch, float* out) const {
-  if (!key && !data_.has_resize())
-    return array.Read(row * feature_count_, std::span(out, feature_count_));
+                         std::span<const double> offsets, Scratch& scratch, float* out) const {
+  const auto read = [&](std::span<float> values) {
+    if (offsets.empty()) return array.Read(row * std::ssize(values), values);
+    scratch.wide.resize(values.size());
+    array.ReadWide(row * std::ssize(values), scratch.wide);
+    TakeOff<double>(offsets, scratch.wide, values.data());
+  };
+  if (!key && !data_.has_resize()) return read(std::span(out, feature_count_));
   const std::span<const int64_t> shape = std::span(array.shape).subspan(1);
   // A flat row, or one with spare dimensions, is of the input's size.
   ImageSize size = input_size();
@@ -90,7 +116,7 @@ void Examples::ReadArray(const Array& array, int64_t row, std::optional<uint64_t
   if (!flat && HoldsImages(shape, input_))
     size = {static_cast<int>(shape[shape.size() - 2]), static_cast<int>(shape.back())};
   scratch.planes.resize(ElementCount(shape));
-  array.Read(row * std::ssize(scratch.planes), scratch.planes);
+  read(scratch.planes);
   scratch.resampler.Render(scratch.planes.data(), static_cast<int>(input_[0]), size,
                            ChooseView(data_, size, input_size(), key), out);
 }

@@ -19,6 +19,7 @@ class Examples {
   struct Scratch {
     Image image;
     std::vector<float> planes;
+    std::vector<double> wide;
     Resampler resampler;
   };
 
@@ -33,18 +34,22 @@ class Examples {
   const SparseRows* sparse() const { return std::get_if<SparseRows>(&parts_.front().features); }
   const ImageFiles* images() const { return std::get_if<ImageFiles>(&parts_.front().features); }
 
-  // Reads all of the data, but only both ends of an image file.
+  // Reads all of the data, except image files, which bring theirs.
   uint64_t Fingerprint() const;
 
-  // In PyTorch's order. With a `key`, the row is augmented.
-  absl::Status Read(int64_t row, std::optional<uint64_t> key, Scratch& scratch, float* out) const;
+  // In PyTorch's order. With a `key`, the row is augmented. Any `offsets` are taken off their
+  // channels before the values become float32; sparse rows have none.
+  absl::Status Read(int64_t row, std::optional<uint64_t> key, std::span<const double> offsets,
+                    Scratch& scratch, float* out) const;
+  // All digits of a row of an array.
+  std::vector<double> ReadWide(int64_t row) const;
   void ReadTargets(int64_t row, std::span<float> targets) const;
 
  private:
   // The part, and the row within it.
   std::pair<const Part&, int64_t> Locate(int64_t row) const;
-  void ReadArray(const Array& array, int64_t row, std::optional<uint64_t> key, Scratch& scratch,
-                 float* out) const;
+  void ReadArray(const Array& array, int64_t row, std::optional<uint64_t> key,
+                 std::span<const double> offsets, Scratch& scratch, float* out) const;
   ImageSize input_size() const {
     return {static_cast<int>(input_[1]), static_cast<int>(input_[2])};
   }

@@ -8,10 +8,12 @@
 #include <array>
 #include <csetjmp>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "common/status.h"
 #include "worker/data/jpeg_segments.h"
+#include "worker/data/orientation.h"
 
 namespace accrual {
 namespace {
@@ -56,25 +58,33 @@ void Fill(const Image& image, std::vector<T>& values, T divisor, Rgb rgb) {
   }
 }
 
-void TurnUpright(int orientation, Image& image) {
-  if (orientation == 1) return;
+template <typename T>
+void TurnUpright(int orientation, Image& image, std::vector<T>& values) {
+  if (orientation <= 1) return;
   const bool transposed = orientation >= 5;
   const bool mirror_x = orientation == 2 || orientation == 3 || orientation >= 7;
   const bool mirror_y =
       orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  const Image stored = image;
+  const std::vector<T> stored = values;
+  const int height = image.height;
+  const int width = image.width;
   if (transposed) std::swap(image.height, image.width);
-  uint8_t* out = image.bytes.data();
+  T* out = values.data();
   for (int row = 0; row < image.height; ++row) {
     for (int column = 0; column < image.width; ++column) {
       size_t y = transposed ? column : row;
       size_t x = transposed ? row : column;
-      if (mirror_y) y = stored.height - 1 - y;
-      if (mirror_x) x = stored.width - 1 - x;
-      out =
-          std::copy_n(&stored.bytes[(y * stored.width + x) * image.channels], image.channels, out);
+      if (mirror_y) y = height - 1 - y;
+      if (mirror_x) x = width - 1 - x;
+      out = std::copy_n(&stored[(y * width + x) * image.channels], image.channels, out);
     }
   }
+}
+
+// If not, only decoding tells if it is whole.
+bool HasImageEnd(std::string_view file) {
+  const std::string_view tail = file.substr(file.size() - std::min<size_t>(file.size(), 64));
+  return absl::StrContains(tail, IsJpeg(file) ? "\xff\xd9" : "IEND");
 }
 
 // Faults in the metadata, which many cameras and editors leave.
@@ -115,7 +125,6 @@ absl::Status DecodeJpeg(std::string_view file, Image& image) {
   } else {
     RETURN_IF_ERROR(decode(image.channels == 1 ? TJPF_GRAY : TJPF_RGB, image.bytes));
   }
-  TurnUpright(JpegOrientation(file), image);
   return absl::OkStatus();
 }
 
@@ -160,6 +169,25 @@ class PngDecoder {
     return absl::OkStatus();
   }
 
+  // After Decode, since the tags may follow the pixels.
+  int ReadOrientation() {
+    // What is damaged there does no harm to the pixels.
+    Try([&] { png_read_end(png_, info_); }).IgnoreError();
+    png_uint_32 size = 0;
+    png_bytep exif = nullptr;
+    png_get_eXIf_1(png_, info_, &size, &exif);
+    int from_exif = ExifOrientation({reinterpret_cast<const char*>(exif), size});
+    int from_xmp = 0;
+    png_textp texts = nullptr;
+    const int count = png_get_text(png_, info_, &texts, nullptr);
+    for (const png_text& text : std::span(texts, count)) {
+      const std::string_view key = text.key;
+      if (key == "XML:com.adobe.xmp") from_xmp = XmpOrientation(text.text);
+      if (key == "Raw profile type exif" && size == 0) from_exif = ProfileOrientation(text.text);
+    }
+    return from_exif != 0 ? from_exif : from_xmp;
+  }
+
  private:
   static void OnError(png_structp png, png_const_charp text) {
     static_cast<PngDecoder*>(png_get_error_ptr(png))->error_ = text;
@@ -182,19 +210,32 @@ class PngDecoder {
 
 }  // namespace
 
-bool IsImage(std::string_view file) { return IsJpeg(file) || IsPng(file); }
-
-bool HasImageEnd(std::string_view file) {
-  const std::string_view tail = file.substr(file.size() - std::min<size_t>(file.size(), 64));
-  return absl::StrContains(tail, IsJpeg(file) ? "\xff\xd9" : "IEND");
+absl::Status CheckImageEnds(std::string_view file) {
+  if ((IsJpeg(file) || IsPng(file)) && HasImageEnd(file)) return absl::OkStatus();
+  Image image;
+  return DecodeImage(file, 3, image);
 }
 
-absl::Status DecodeImage(std::string_view file, int channels, Image& image) {
+absl::Status DecodeImage(std::string_view file, int channels, Image& image,
+                         Orientation orientation) {
   image.channels = channels;
   image.floats.clear();
-  if (IsJpeg(file)) return DecodeJpeg(file, image);
-  if (IsPng(file)) return PngDecoder(file).Decode(image);
-  return BadInput("is neither a JPEG nor a PNG image, whatever its name; convert or remove it");
+  const bool any_tag = orientation == Orientation::kAnyTag;
+  int turn = 0;
+  if (IsJpeg(file)) {
+    RETURN_IF_ERROR(DecodeJpeg(file, image));
+    turn = ExifOrientation(JpegExif(file), /*long_values=*/any_tag);
+    if (turn == 0 && any_tag) turn = XmpOrientation(JpegXmp(file));
+  } else if (IsPng(file)) {
+    PngDecoder decoder(file);
+    RETURN_IF_ERROR(decoder.Decode(image));
+    if (any_tag) turn = decoder.ReadOrientation();
+  } else {
+    return BadInput("is neither a JPEG nor a PNG image, whatever its name; convert or remove it");
+  }
+  image.floats.empty() ? TurnUpright(turn, image, image.bytes)
+                       : TurnUpright(turn, image, image.floats);
+  return absl::OkStatus();
 }
 
 }  // namespace accrual

@@ -17,12 +17,18 @@ struct Image {
   std::vector<float> floats;  // In place of the bytes, for 16 bits a channel.
 };
 
-bool IsImage(std::string_view file);
+// Which tags turn an image upright.
+enum class Orientation : uint8_t {
+  kAnyTag,
+  kJpegExif,  // For runs that began under version 0 of the rules.
+};
 
-// Whether the file ends as its format does. If not, only decoding tells if it is whole.
-bool HasImageEnd(std::string_view file);
+// Refuses what is no image, or is cut short. It decodes only a file that does not end as its format
+// does.
+absl::Status CheckImageEnds(std::string_view file);
 
 // A JPEG or PNG file, going by its content, as grey or RGB: 1 or 3 `channels`. It drops any alpha.
-absl::Status DecodeImage(std::string_view file, int channels, Image& image);
+absl::Status DecodeImage(std::string_view file, int channels, Image& image,
+                         Orientation orientation = Orientation::kAnyTag);
 
 }  // namespace accrual

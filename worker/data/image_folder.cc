@@ -7,6 +7,7 @@
 
 #include "common/status.h"
 #include "worker/data/image.h"
+#include "worker/data/image_fingerprint.h"
 #include "worker/data/labels.h"
 
 namespace accrual {
@@ -15,7 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kMaxDepth = 16;
-constexpr size_t kFingerprintBytes = 4096;
+constexpr size_t kEndBytes = 4096;
 
 bool IsFolder(const fs::path& path) {
   std::error_code ignored;
@@ -54,6 +55,11 @@ class ImageLister {
       WarnOfData(name, ": ", strays_, " file(s) are left out, as they are not JPEG or PNG images",
                  reading_.labelled() ? " in a class's folder" : "", ", such as ", first_stray_);
     }
+    if (HashesAll()) {
+      ASSIGN_OR_RETURN(images_.fingerprint,
+                       FingerprintImages(images_.paths, FingerprintNotes::OfUser()));
+    }
+    if (reading_.old_rules()) images_.orientation = Orientation::kJpegExif;
     Part part{std::move(images_)};
     if (reading_.labelled()) {
       ASSIGN_OR_RETURN(part.labels, Annotate(std::move(labels_).Finish(), name));
@@ -89,19 +95,24 @@ class ImageLister {
       ++strays_;
       return absl::OkStatus();
     }
-    ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
-    const std::string_view bytes = file.view;
-    if (Image image; !IsImage(bytes) || !HasImageEnd(bytes)) {
-      RETURN_IF_ERROR(Annotate(DecodeImage(bytes, 3, image), path.string()));
-    }
-    // Reading all of every file would delay each worker's start by an epoch.
-    const size_t count = std::min(bytes.size(), kFingerprintBytes);
-    uint64_t& sum = images_.fingerprint;
-    sum = XXH3_64bits_withSeed(&bytes.front(), count, sum + bytes.size());
-    sum = XXH3_64bits_withSeed(&bytes[bytes.size() - count], count, sum);
+    if (!HashesAll()) RETURN_IF_ERROR(LookAtEnds(path));
     images_.paths.push_back(path);
     if (!reading_.labelled()) return absl::OkStatus();
     return Annotate(labels_.Add(label, std::nullopt), path.string());
+  }
+
+  bool HashesAll() const { return reading_.for_run && !reading_.old_rules(); }
+
+  // Under the old rules, the ends are all that the fingerprint covers.
+  absl::Status LookAtEnds(const fs::path& path) {
+    ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+    const std::string_view bytes = file.view;
+    RETURN_IF_ERROR(Annotate(CheckImageEnds(bytes), path.string()));
+    const size_t count = std::min(bytes.size(), kEndBytes);
+    uint64_t& sum = images_.fingerprint;
+    sum = XXH3_64bits_withSeed(&bytes.front(), count, sum + bytes.size());
+    sum = XXH3_64bits_withSeed(&bytes[bytes.size() - count], count, sum);
+    return absl::OkStatus();
   }
 
   Reading& reading_;

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "common/preprocessing.h"
 #include "proto/graph.pb.h"
 #include "proto/preprocessing.pb.h"
 #include "worker/data/dataset.h"
@@ -19,9 +20,10 @@ struct JobData {
 
 using DataRoot = std::optional<std::filesystem::path>;
 
-// Relative paths start at `root` if given, else at the job's.
+// Relative paths start at `root` if given, else at the job's. `version` is the run's
+// Preprocessing.version.
 absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& graph,
-                                    const DataRoot& root);
+                                    const DataRoot& root, int version = kPreprocessingVersion);
 
 // The next two are for a trained model, and what it has learned from its training data.
 

@@ -7,21 +7,25 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/encoding.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace accrual {
 namespace {
 
 // As 1,234 or 12.500.
 bool MayGroupThousands(std::string_view number, size_t mark) {
+  if (!IsAscii(number)) {
+    const std::string plain = PlainNumber(DecodeName(number));
+    return !IsAscii(plain) || MayGroupThousands(plain, plain.find(number[mark]));
+  }
   const size_t start = number.find_first_not_of("+-");
   return mark > start && mark - start <= 3 && number[start] != '0' && number.size() == mark + 4 &&
          std::ranges::all_of(number.substr(mark + 1), absl::ascii_isdigit);
 }
 
-}  // namespace
-
-std::optional<double> ParseNumber(std::string_view text) {
+std::optional<double> ParseAscii(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   const char* end = std::to_address(text.end());
   double value = 0;
@@ -32,6 +36,15 @@ std::optional<double> ParseNumber(std::string_view text) {
     return std::nullopt;
   }
   return value;
+}
+
+}  // namespace
+
+bool IsAscii(std::string_view text) { return std::ranges::all_of(text, absl::ascii_isascii); }
+
+std::optional<double> ParseNumber(std::string_view text) {
+  const std::optional<double> value = ParseAscii(text);
+  return value || IsAscii(text) ? value : ParseAscii(PlainNumber(DecodeName(text)));
 }
 
 std::optional<double> ParseCell(std::string_view text) {

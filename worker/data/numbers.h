@@ -9,7 +9,10 @@
 
 namespace accrual {
 
-// The whole text as a number with a decimal point, if it is one and finite in float32.
+bool IsAscii(std::string_view text);
+
+// The whole text as a number with a decimal point, if it is one and finite in float32. It may have
+// a typeset minus, and no-break spaces around it.
 std::optional<double> ParseNumber(std::string_view text);
 
 // The same with either decimal mark, and with true and false as 1 and 0.

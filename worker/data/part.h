@@ -8,6 +8,7 @@
 
 #include "kernels/sparse_linear.h"
 #include "worker/data/array.h"
+#include "worker/data/image.h"
 #include "worker/data/spool.h"
 
 namespace accrual {
@@ -29,6 +30,7 @@ struct SparseRows {
 struct ImageFiles {
   std::vector<std::string> paths;
   uint64_t fingerprint = 0;
+  Orientation orientation = Orientation::kAnyTag;
 
   int64_t rows() const { return std::ssize(paths); }
 };
@@ -47,6 +49,8 @@ struct Part {
   std::variant<Array, SparseRows, ImageFiles> features;
   std::optional<Array> labels = {};
   bool is_table = false;
+  // For each of a table's features, whether float32 has rounded any of its values.
+  std::vector<bool> rounded = {};
 
   int64_t rows() const {
     return std::visit([](const auto& rows) { return rows.rows(); }, features);

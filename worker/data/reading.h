@@ -21,9 +21,15 @@ struct Reading {
   Purpose purpose;
   // Training data fills it in, and all other data follows it.
   v1::Preprocessing preprocessing = {};
+  // Whether a run is to train or validate on it, and so needs its fingerprint.
+  bool for_run = false;
+  // Whether a table's features stay float64, since an offset is still to be taken off them.
+  bool wide = false;
   SpoolBudget budget = {};
 
   const v1::Data& data() const { return job.data(); }
+  // Whether the run began under version 0 of the rules, which it keeps.
+  bool old_rules() const { return preprocessing.version() == 0; }
   bool learns() const { return purpose == Purpose::kTrain; }
   bool labelled() const { return purpose != Purpose::kPredict; }
   Shape input() const { return ToShape(graph.input_shape()); }

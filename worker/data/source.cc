@@ -5,6 +5,7 @@
 #include "common/status.h"
 #include "worker/data/array_file.h"
 #include "worker/data/cifar.h"
+#include "worker/data/counting_column.h"
 #include "worker/data/data_file.h"
 #include "worker/data/encoding.h"
 #include "worker/data/image_folder.h"
@@ -59,6 +60,34 @@ absl::StatusOr<Part> ReadArrays(const DataFile& features, const DataFile& labels
   return part;
 }
 
+// As a table's id does, once the table was saved as an array. It has no name to tell for certain.
+absl::Status CheckNoCountingColumn(const Parts& parts, const Reading& reading) {
+  const Shape input = reading.input();
+  if (!reading.learns() || reading.old_rules() || reading.job.loss() == v1::Job::MSE ||
+      input.size() > 1 || input[0] == 1) {
+    return absl::OkStatus();
+  }
+  std::vector<CountingColumn> columns(input[0], CountingColumn(""));
+  std::vector<double> values(input[0]);
+  for (const Part& part : parts) {
+    const auto& array = std::get<Array>(part.features);
+    for (int64_t row = 0; row < array.rows(); ++row) {
+      if (std::ranges::none_of(columns, &CountingColumn::possible)) return absl::OkStatus();
+      array.ReadWide(row * input[0], values);
+      for (size_t i = 0; i < values.size(); ++i) columns[i].Note(values[i], row == 0);
+    }
+  }
+  for (int64_t i = 0; i < input[0]; ++i) {
+    const auto is_kept = [&](const std::string& key) {
+      return key == absl::StrCat(i + 1) || key == absl::StrCat(i - input[0]);
+    };
+    if (!columns[i].Counts() || std::ranges::any_of(reading.data().keep(), is_kept)) continue;
+    return BadInput("column ", i + 1, " (counting from 1) only numbers the rows, which can give ",
+                    "their labels away; delete it, or set `data.keep: ", i + 1, "` to train on it");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Parts> ReadPairs(const Files& features, const Files& labels, Reading& reading) {
   if (features.size() != labels.size()) {
     return BadInput("`features` names ", features.size(), " file(s), and `labels` ", labels.size(),
@@ -68,6 +97,7 @@ absl::StatusOr<Parts> ReadPairs(const Files& features, const Files& labels, Read
   for (size_t i = 0; i < features.size(); ++i) {
     ASSIGN_OR_RETURN(parts.emplace_back(), ReadArrays(features[i], labels[i], reading));
   }
+  RETURN_IF_ERROR(Annotate(CheckNoCountingColumn(parts, reading), features.front().name()));
   return parts;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/data/counting_column.h"
 #include "worker/data/csv_rows.h"
 #include "worker/data/labels.h"
 #include "worker/data/numbers.h"
@@ -30,12 +31,20 @@ class TableReader {
   absl::Status AddFeature(const std::string& cell, int64_t row, DecimalMarks& marks);
   absl::Status AddLabel(const std::string& cell, int64_t row, DecimalMarks& marks);
   absl::Status CheckFeatureCount(const TableLayout& layout);
+  void StoreFeatures(bool starts_file);
+  absl::Status LeaveOutCountingColumns();
 
   Reading& reading_;
   int64_t rows_ = 0;
   LabelCollector labels_;
   Spool features_;
-  std::vector<float> values_;  // Of one row.
+  // Of one row.
+  std::vector<double> values_;
+  std::vector<float> floats_;
+  // These two have an entry for each feature; the second only while a new run learns.
+  std::vector<bool> rounded_;
+  std::vector<CountingColumn> counts_;
+  TableLayout first_layout_;
 };
 
 }  // namespace accrual

@@ -6,9 +6,9 @@
 #include <map>
 #include <ranges>
 
+#include "common/encoding.h"
 #include "common/status.h"
 #include "worker/data/csv_rows.h"
-#include "worker/data/encoding.h"
 #include "worker/data/numbers.h"
 
 namespace accrual {
@@ -25,8 +25,8 @@ struct Sample {
   absl::Status end = {};
 };
 
-absl::StatusOr<Sample> TakeSample(std::string_view text, char delimiter) {
-  ASSIGN_OR_RETURN(CsvRows rows, CsvRows::Create(text, delimiter));
+absl::StatusOr<Sample> TakeSample(std::string_view text, char delimiter, const Reading& reading) {
+  ASSIGN_OR_RETURN(CsvRows rows, RowsOf(text, delimiter, reading));
   Sample sample{delimiter};
   std::map<size_t, int> widths;
   for (size_t cells = 0; sample.rows.size() < kSampleRows && cells < kSampleCells;) {
@@ -52,14 +52,33 @@ absl::StatusOr<Sample> TakeSample(std::string_view text, char delimiter) {
   return sample;
 }
 
+bool IsNumber(const std::string& cell) { return ParseCell(cell).has_value(); }
+
+// Whether a row of numbers has too few cells for the model at its tabs, and enough at its spaces
+// too.
+bool MixesBlanks(const Sample& tabs, const Sample& spaces, const Reading& reading) {
+  const size_t needed =
+      ElementCount(reading.input()) + (reading.labelled() ? reading.target_count() : 0);
+  if (spaces.agreement < tabs.agreement || spaces.width < needed) return false;
+  return std::ranges::any_of(spaces.rows, [&](const CsvRow& row) {
+    const auto same = std::ranges::find(tabs.rows, row.number, &CsvRow::number);
+    const size_t numbers = std::ranges::count_if(row.cells, IsNumber);
+    if (same == tabs.rows.end() || row.cells.size() != spaces.width || 2 * numbers < spaces.width)
+      return false;
+    return same->cells.size() - std::ranges::count(same->cells, "") < needed;
+  });
+}
+
 // The delimiter under which most rows agree. Those that are rarer within cells win a tie.
 absl::StatusOr<Sample> BestSample(std::string_view text, const Reading& reading) {
   const v1::Data& data = reading.data();
   if (data.has_delimiter())
-    return TakeSample(text, std::string_view(",;\t| ")[data.delimiter() - 1]);
-  ASSIGN_OR_RETURN(Sample best, TakeSample(text, '\t'));
+    return TakeSample(text, std::string_view(",;\t| ")[data.delimiter() - 1], reading);
+  ASSIGN_OR_RETURN(Sample best, TakeSample(text, '\t', reading));
   for (const char delimiter : {';', '|', ',', ' '}) {
-    ASSIGN_OR_RETURN(Sample sample, TakeSample(text, delimiter));
+    ASSIGN_OR_RETURN(Sample sample, TakeSample(text, delimiter, reading));
+    if (delimiter == ' ' && best.delimiter == '\t' && MixesBlanks(best, sample, reading))
+      return sample;
     // Titles and cells have spaces too.
     if (delimiter == ' ' && sample.agreement < 3 * best.agreement / 2) break;
     // A single column, whose name has a space or whose numbers have commas.
@@ -71,8 +90,6 @@ absl::StatusOr<Sample> BestSample(std::string_view text, const Reading& reading)
   }
   return best;
 }
-
-bool IsNumber(const std::string& cell) { return ParseCell(cell).has_value(); }
 
 // A number, or what stands for a missing one.
 bool IsValue(const std::string& cell) {
@@ -193,6 +210,11 @@ class HeadFinder {
 std::string TableHead::Describe(size_t column) const {
   if (column >= names.size() || names[column].empty()) return absl::StrCat("column ", column + 1);
   return absl::StrCat("column ", column + 1, " (", Quoted(names[column]), ")");
+}
+
+absl::StatusOr<CsvRows> RowsOf(std::string_view text, char delimiter, const Reading& reading) {
+  // Under the old rules, an ignored cell may hold a tab, and the columns are numbered that way.
+  return CsvRows::Create(text, delimiter, !reading.old_rules() || reading.data().ignore().empty());
 }
 
 absl::StatusOr<TableHead> FindHead(std::string_view text, const Reading& reading) {

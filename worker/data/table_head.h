@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "worker/data/csv_rows.h"
 #include "worker/data/reading.h"
 
 namespace accrual {
@@ -22,6 +23,8 @@ struct TableHead {
   // As in "column 3 ('age')", for column 2 from 0.
   std::string Describe(size_t column) const;
 };
+
+absl::StatusOr<CsvRows> RowsOf(std::string_view text, char delimiter, const Reading& reading);
 
 absl::StatusOr<TableHead> FindHead(std::string_view text, const Reading& reading);
 

@@ -4,17 +4,23 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/numbers.h>
 
+#include <algorithm>
+
+#include "common/encoding.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace accrual {
 namespace {
+
+std::string Key(std::string_view name) { return absl::AsciiStrToLower(ComparableName(name)); }
 
 class ColumnFinder {
  public:
   ColumnFinder(TableHead head, const Reading& reading)
       : reading_(reading), data_(reading.data()), layout_{std::move(head)} {
     for (size_t i = 0; i < layout_.names.size(); ++i) {
-      columns_[absl::AsciiStrToLower(layout_.names[i])].push_back(i);
+      columns_[Key(layout_.names[i])].push_back(i);
     }
   }
 
@@ -32,7 +38,7 @@ class ColumnFinder {
  private:
   // Empty if there is none.
   absl::StatusOr<std::optional<size_t>> ByName(std::string_view name) const {
-    const auto found = columns_.find(absl::AsciiStrToLower(name));
+    const auto found = columns_.find(Key(name));
     if (found == columns_.end()) return std::nullopt;
     std::vector<size_t> exact = found->second;
     if (exact.size() > 1) std::erase_if(exact, [&](size_t i) { return layout_.names[i] != name; });
@@ -46,7 +52,7 @@ class ColumnFinder {
     ASSIGN_OR_RETURN(const std::optional<size_t> column, ByName(key));
     const auto width = static_cast<int64_t>(layout_.width);
     int64_t number = 0;
-    if (column || !absl::SimpleAtoi(key, &number)) return column;
+    if (column || !absl::SimpleAtoi(PlainNumber(key), &number)) return column;
     if (number == 0 || number > width || number < -width) return std::nullopt;
     return number > 0 ? number - 1 : width + number;
   }
@@ -83,6 +89,10 @@ class ColumnFinder {
   absl::Status FindKnown(const google::protobuf::RepeatedPtrField<std::string>& names,
                          std::vector<size_t>& columns) const {
     for (const std::string& name : names) {
+      if (std::ranges::count(reading_.preprocessing.counting_columns(), name) > 0) {
+        columns.push_back(TableLayout::kLeftOut);
+        continue;
+      }
       ASSIGN_OR_RETURN(const std::optional<size_t> column, ByName(name));
       if (!column) return NoColumn(name, "the first training file has");
       columns.push_back(*column);
@@ -98,7 +108,16 @@ class ColumnFinder {
       if (column) taken[*column] = true;
       if (!column && reading_.learns()) return NoColumn(key, "data.ignore names");
     }
-    if (!layout_.names.empty() && !taken[0] &&
+    for (const std::string& key : data_.keep()) {
+      ASSIGN_OR_RETURN(const std::optional<size_t> column, ByKey(key));
+      if (column && !taken[*column]) {
+        layout_.kept.push_back(*column);
+      } else if (reading_.learns()) {
+        if (!column) return NoColumn(key, "data.keep names");
+        return BadInput(layout_.Describe(*column), " is no feature; remove it from data.keep");
+      }
+    }
+    if (!layout_.names.empty() && !taken[0] && std::ranges::count(layout_.kept, 0) == 0 &&
         (layout_.names[0].empty() || layout_.names[0] == "Unnamed: 0")) {
       WarnOfData("a table's first column has no name, and is left out as a row index");
       taken[0] = true;
@@ -143,7 +162,7 @@ class ColumnFinder {
   const Reading& reading_;
   const v1::Data& data_;
   TableLayout layout_;
-  absl::flat_hash_map<std::string, std::vector<size_t>> columns_;  // By name in lower case.
+  absl::flat_hash_map<std::string, std::vector<size_t>> columns_;  // By Key.
 };
 
 }  // namespace

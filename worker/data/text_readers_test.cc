@@ -6,6 +6,7 @@
 #include <cmath>
 #include <random>
 
+#include "common/preprocessing.h"
 #include "common/status.h"
 #include "common/testing.h"
 #include "worker/data/libsvm.h"
@@ -25,6 +26,7 @@ class TextReadersTest : public testing::Test {
     graph.add_input_shape(features);
     graph.add_nodes()->add_output_shape(2);
     Reading reading{job_, graph, Reading::Purpose::kTrain};
+    reading.preprocessing.set_version(kPreprocessingVersion);
     Reader reader(reading);
     RETURN_IF_ERROR(reader.Add("file", text));
     absl::StatusOr<Part> part = std::move(reader).Finish();
