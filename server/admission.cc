@@ -28,7 +28,12 @@ absl::Status CheckSameData(std::string_view key, const v1::DataInfo& theirs,
 absl::Status CheckSameDataset(std::string_view what, const v1::DataInfo& theirs,
                               const v1::DataInfo& standard) {
   if (theirs.rows() == standard.rows() && theirs.fingerprint() == standard.fingerprint()) {
-    return absl::OkStatus();
+    if (!theirs.has_sample() || !standard.has_sample() || theirs.sample() == standard.sample()) {
+      return absl::OkStatus();
+    }
+    return BadInput("the content of its ", what, " differs from the run's, going by a sample of ",
+                    "its rows; give every worker the same, or start the job with --overwrite. If ",
+                    "the rows are meant to vary, name the data with `fingerprint=` instead");
   }
   return BadInput("its ", what, " differs from the run's (", FormatCount(theirs.rows()),
                   " rows against ", FormatCount(standard.rows()),
