@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "common/job.h"
+#include "common/preprocessing.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/admission.h"
@@ -26,8 +27,11 @@ Coordinator::Coordinator(const v1::Job& job, v1::Graph graph, const Surroundings
       options_(std::move(options)),
       keeper_(surroundings, 0, options_.shards),
       followers_(options_.shards),
-      reception_(
-          {job_, graph_, shards_, options_.origin, roster_, followers_, options_.lease_seconds}),
+      reception_({job_, graph_, shards_, options_.origin, roster_, followers_,
+                  options_.lease_seconds,
+                  options_.origin
+                      ? kPreprocessingVersion
+                      : PreprocessingVersion(surroundings.disk).value_or(kPreprocessingVersion)}),
       delivery_(surroundings.disk),
       had_followers_at_(surroundings.clock()),
       had_workers_at_(surroundings.clock()),

@@ -38,6 +38,7 @@ absl::StatusOr<WorkerId> Reception::Welcome(const std::shared_ptr<Link>& link,
   *message.mutable_welcome()->mutable_job() = context_.job;
   if (!IsExternal(context_.job)) *message.mutable_welcome()->mutable_graph() = context_.graph;
   message.mutable_welcome()->set_lease_seconds(context_.lease_seconds);
+  message.mutable_welcome()->set_preprocessing_version(context_.preprocessing_version);
   link->Send(std::move(message), {});
   return id;
 }

@@ -27,6 +27,7 @@ class Reception {
     Roster& roster;
     const Followers& followers;
     double lease_seconds;
+    int preprocessing_version;
   };
 
   explicit Reception(const Context& context) : context_(context) {}

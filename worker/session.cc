@@ -165,11 +165,13 @@ class Session {
   absl::Status Prepare(const v1::Welcome& welcome) {
     using google::protobuf::util::MessageDifferencer;
     if (memory_.workload && MessageDifferencer::Equals(memory_.workload->job, welcome.job()) &&
-        MessageDifferencer::Equals(memory_.workload->graph, welcome.graph())) {
+        MessageDifferencer::Equals(memory_.workload->graph, welcome.graph()) &&
+        memory_.ready.preprocessing().version() == welcome.preprocessing_version()) {
       return absl::OkStatus();
     }
     memory_.workload.reset();
-    ASSIGN_OR_RETURN(JobData data, LoadJobData(welcome.job(), welcome.graph(), options_.data_root));
+    ASSIGN_OR_RETURN(JobData data, LoadJobData(welcome.job(), welcome.graph(), options_.data_root,
+                                               welcome.preprocessing_version()));
     memory_.workload = std::make_unique<Workload>(welcome.job(), welcome.graph(), std::move(data));
     RETURN_IF_ERROR(CheckMemory(*memory_.workload, hardware_));
     memory_.ready = MakeReady(*memory_.workload, hardware_);
