@@ -35,8 +35,12 @@ absl::Status Run(const Flags& flags) {
       ExportOnnx(model.graph, model.weights,
                  {.name = model.job.name(),
                   .scalings = ScalingsOf(model.job.data(), model.preprocessing),
+                  .offsets = OffsetsOf(model.job.data(), model.preprocessing),
                   .preprocessing = model.preprocessing,
                   .external_file = weights_file});
+  if (exported.takes_float64) {
+    spdlog::info("its input is float64, since float32 would lose the digits of its large numbers");
+  }
   if (exported.external) {
     const std::filesystem::path path = flags.file.parent_path() / weights_file;
     RETURN_IF_ERROR(WriteThrough(path, model.weights.bytes()));

@@ -15,6 +15,7 @@ namespace accrual {
 struct ExportOptions {
   std::string name;
   std::vector<Scaling> scalings = {};
+  std::vector<double> offsets = {};
   v1::Preprocessing preprocessing = {};
   // A model of over 2 GB keeps its weights in this file beside it: the flat buffer as it is.
   std::string external_file = {};
@@ -23,6 +24,7 @@ struct ExportOptions {
 struct ExportedModel {
   std::string file;
   bool external = false;
+  bool takes_float64 = false;
 };
 
 // For inference, with a batch of any size. It takes unscaled examples.
