@@ -3,6 +3,7 @@
 #include <absl/algorithm/container.h>
 #include <absl/strings/ascii.h>
 
+#include <algorithm>
 #include <set>
 
 #include "common/files.h"
@@ -276,6 +277,12 @@ class Resolver {
     if (std::set(data.classes().begin(), data.classes().end()).size() <
         static_cast<size_t>(data.classes_size())) {
       return Error("data.classes", "has a name twice; remove one");
+    }
+    for (const std::string& column : data.keep()) {
+      if (std::ranges::count(data.ignore(), column) + std::ranges::count(data.label(), column) >
+          0) {
+        return Error("data.keep", "'", column, "' is in data.ignore or data.label too; remove one");
+      }
     }
     const auto& area = data.augment().random_resized_crop();
     if (area.size() == 2 && area[0] > area[1]) {
