@@ -4,7 +4,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
 # stage FOLDER [PROGRAM...]: copies the program, its plugins, those other programs, the
 # examples, and every library that they need except glibc's and NVIDIA's. WITHOUT_TABLES=1 leaves
-# out the CSV parser, whose libraries are most of the size.
+# out the CSV parser and ICU's tables of encodings, which are most of the size.
 stage() {
   local folder=$1 env program
   env=$(ensure_env environment.yml)
@@ -17,6 +17,12 @@ stage() {
   env -u LD_LIBRARY_PATH ldd "$folder"/bin/* |
     awk -v prefix="$env/" 'index($3, prefix) == 1 && !seen[$1]++ { print $1, $3 }' |
     while read -r name path; do install "$path" "$folder/lib/$name"; done
+  if [[ -n ${WITHOUT_TABLES:-} ]]; then
+    # ICU reads Unicode's own encodings without them, but the loader wants the symbol.
+    local icu=("$folder"/lib/libicudata.so.*)
+    "$env/bin/x86_64-conda-linux-gnu-gcc" -shared -x c -o "${icu[0]}" - \
+      <<<"const char icudt${icu[0]##*.}_dat[256] = {0};"
+  fi
   "$env/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded "$folder"/bin/* "$folder"/lib/*
 
   # Conda's libraries already search their own folder. Our programs must find those first, but the
