@@ -14,6 +14,10 @@ language_model = runpy.run_path(str(TRANSFORMER / "language_model.py"))
 TINY = ["--width", "16", "--layers", "1"]
 
 
+# Round r is then rows [r * n, (r + 1) * n), with n = slots * batch_size, as in one process.
+AS_ONE_PROCESS = {"partition": "disjoint_round_robin", "shuffle": False}
+
+
 def external_job(folder, training=None, **keys):
     job = {
         "model": "external",
@@ -47,3 +51,12 @@ def fit(model, dataset, loss_of=torch.nn.functional.mse_loss, **options):
             loss = loss_of(model(x), y)
             loss.backward()
             job.step(loss)
+
+
+def batches_of(dataset, size, epochs=1):
+    """What one process would train on."""
+    return list(torch.utils.data.DataLoader(dataset, size)) * epochs
+
+
+def assert_same_state(model, expected, atol=1e-5):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=atol)

@@ -1,5 +1,6 @@
 """From an assignment's rows and seed to minibatches on the model's device."""
 
+import contextlib
 import copy
 import random
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -34,6 +35,23 @@ def seed_everything(seed: int, device: torch.device) -> None:
         torch.manual_seed(seed)
 
 
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Of all that seed_everything seeds for the CPU."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.cuda.is_initialized():
+            restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        yield
+
+
+def fetch(dataset: Any, rows: list[int]) -> Any:
+    at_once = getattr(dataset, "__getitems__", None)
+    return at_once(rows) if at_once else [dataset[row] for row in rows]
+
+
 def _to_device(batch: Any, device: torch.device) -> Any:
     if hasattr(batch, "to"):
         return batch.to(device)
@@ -57,6 +75,4 @@ def minibatches(
     """Each with its number of rows."""
     for begin in range(0, len(assignment.rows), size):
         rows = list(assignment.rows[begin : begin + size])
-        fetch = getattr(dataset, "__getitems__", None)
-        examples = fetch(rows) if fetch else [dataset[row] for row in rows]
-        yield _to_device(collate(examples), device), len(rows)
+        yield _to_device(collate(fetch(dataset, rows)), device), len(rows)

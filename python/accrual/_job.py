@@ -14,13 +14,16 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from accrual._data import count_rows
+from accrual._leftovers import Leftovers
 from accrual._messages import Ready
 from accrual._process import catching_sigterm, describe_platform, deterministic, use_exit_codes
-from accrual._replica import Minibatch, Program, Replica, Validate
-from accrual._score import Number
+from accrual._replica import Minibatch, Program, Replica
+from accrual._sample import hash_sample
+from accrual._score import Mean, Number, read_weight
 from accrual._session import Finished, Lost, Session
 from accrual._settings import File, Settings
 from accrual._tensors import Tensors
+from accrual._validation import ScoreAll, Validate
 from accrual.errors import NoServerError, UsageError
 
 _log = logging.getLogger("accrual")
@@ -69,31 +72,40 @@ class Job:
         """
         if self._cleanup is None:
             raise UsageError("write `with accrual.join(model, dataset) as job:` around the loop")
-        return self._batches()
+        return self._watched(self._cleanup.enter_context(contextlib.ExitStack()))
 
-    def step(self, loss: Number, *, scale: float = 1) -> None:
+    def step(self, loss: Number, *, weight: Number | None = None, scale: float = 1) -> None:
         """Takes the gradients of this minibatch's mean `loss`, in place of an optimizer's step.
 
+        `weight` is the number of terms that the loss is a mean of, such as the tokens that count,
+        and by default the minibatch's rows. With 0, the minibatch adds nothing.
         `scale` is what the loss was multiplied by for its backward pass, as under float16.
         """
         if not 0 < scale < math.inf:
             raise UsageError(f"scale is {scale}; give the positive factor on the loss")
-        self._current("step").step(loss, scale)
+        self._current("step").step(loss, None if weight is None else read_weight(weight), scale)
 
     def skip(self) -> None:
         """In place of `step`: this minibatch counts with no gradient, and a loss of 0."""
-        self._current("skip").step(0, None)
+        self._current("skip").step(0, None, None)
 
-    def log(self, /, **metrics: Number) -> None:
-        """Reports means over this minibatch. The server averages each over its examples."""
+    def log(self, /, **metrics: Mean) -> None:
+        """Reports means over this minibatch, weighted as its loss is, or (mean, weight) pairs."""
         minibatch = self._current("log")
         for name, value in metrics.items():
-            minibatch.score.add_metric(name, value, minibatch.examples)
+            minibatch.score.add_metric(name, value)
 
     def _current(self, method: str) -> Minibatch:
         if self._minibatch is None:
             raise UsageError(f"call job.{method} inside `for batch in job.batches():`")
         return self._minibatch
+
+    def _watched(self, stack: contextlib.ExitStack) -> Iterator[Any]:
+        """The watch ends with the loop, or with the `with` block if that is sooner."""
+        self._program.tensors.check()
+        with stack:
+            stack.enter_context(self._program.leftovers.watching())
+            yield from self._batches()
 
     def _batches(self) -> Iterator[Any]:
         self._leave()
@@ -163,6 +175,7 @@ def join(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     validation: Any = None,
     validate: Validate | None = None,
+    score: ScoreAll | None = None,
     fingerprint: str | bytes = "",
     server: str | None = None,
     server_file: File | None = None,
@@ -183,8 +196,11 @@ def join(
         collate_fn: Makes a minibatch of a list of rows, as in a DataLoader.
         validation: The rows to validate on after each epoch.
         validate: Takes a minibatch of those, and returns its mean loss, or a dict of means with a
-            "loss". It runs in eval mode and without gradients.
+            "loss". It runs in eval mode and without gradients. The dict may have a "weight", as
+            `Job.step` does, and for `score` the "outputs", with one row for each example.
+        score: Takes the outputs of all validation rows, in order, and returns a dict of numbers.
         fingerprint: Anything that names the data's content. A worker with another is refused.
+            Without it, a sample of the rows is compared.
 
     The other arguments are the flags of `accrual worker`, and default to the same variables, as
     `server` does to ACCRUAL_SERVER.
@@ -194,6 +210,8 @@ def join(
         raise UsageError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     if (validation is None) != (validate is None):
         raise UsageError("give validation and validate together")
+    if score is not None and validate is None:
+        raise UsageError('score needs validation, and a validate that returns "outputs"')
     settings = Settings(
         server=server,
         server_file=server_file,
@@ -218,5 +236,9 @@ def join(
     ready.train.fingerprint = int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
     if validation is not None:
         ready.validation.rows = count_rows("validation", validation)
-    program = Program(model, tensors, dataset, collate_fn or default_collate, validation, validate)
+    for info, rows in [(ready.train, dataset), (ready.validation, validation)]:
+        if rows is not None and not content and (sample := hash_sample(rows)) is not None:
+            info.sample = sample
+    collate, leftovers = collate_fn or default_collate, Leftovers(tensors)
+    program = Program(model, tensors, leftovers, dataset, collate, validation, validate, score)
     return Job(program, ready, settings)

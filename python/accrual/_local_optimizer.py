@@ -49,6 +49,11 @@ def _build(settings: Optimizer, parameters: list[Tensor]) -> list[optim.Optimize
     return optimizers
 
 
+def is_local(optimizer: optim.Optimizer) -> bool:
+    """As against one of the script's."""
+    return "accrual" in optimizer.defaults
+
+
 class LocalOptimizer:
     def __init__(self, settings: Optimizer, parameters: list[Tensor]) -> None:
         if any(parameter.dtype != torch.float32 for parameter in parameters):
@@ -58,6 +63,8 @@ class LocalOptimizer:
             )
         self._settings, self._parameters = settings, parameters
         self._optimizers = _build(settings, parameters)
+        for optimizer in self._optimizers:
+            optimizer.defaults["accrual"] = True
 
     def step(self, lr_factor: float) -> None:
         if self._settings.HasField("clip_norm"):

@@ -1,8 +1,9 @@
 """Computes leases on the user's model."""
 
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,15 @@ from torch import Tensor, nn
 
 from accrual._accumulator import Accumulator
 from accrual._data import minibatches, seed_everything
-from accrual._messages import Assignment, Lease, Trailer
-from accrual._score import Number, Score
+from accrual._guard import Guard
+from accrual._leftovers import Leftovers
+from accrual._messages import Assignment, Lease, Trailer, Training
+from accrual._outputs import Outputs
+from accrual._score import Number, Score, scalar
 from accrual._session import Session
 from accrual._tensors import Entry, Tensors
+from accrual._validation import ScoreAll, Validate, score_outputs, validate_batch
 from accrual.errors import UsageError
-
-Validate = Callable[[Any], Number | Mapping[str, Number]]
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,12 @@ class Program:
 
     model: nn.Module
     tensors: Tensors
+    leftovers: Leftovers
     dataset: Any
     collate: Callable[[list[Any]], Any]
     validation: Any
     validate: Validate | None
+    score: ScoreAll | None
 
 
 @dataclass
@@ -39,13 +44,13 @@ class Minibatch:
     batch: Any
     examples: int
     score: Score
-    accumulate: Callable[[float | None], None] | None
+    accumulate: Callable[[Number, float, float | None], None] | None
 
-    def step(self, loss: Number, scale: float | None) -> None:
+    def step(self, loss: Number, weight: float | None, scale: float | None) -> None:
+        """No scale drops the gradients."""
         if self.accumulate is None:
             raise UsageError("job.step came twice for one batch; add the losses, and call it once")
-        self.score.add_loss(loss, self.examples)
-        self.accumulate(scale)
+        self.accumulate(loss, self.examples if weight is None else weight, scale)
         self.accumulate = None
 
 
@@ -57,6 +62,7 @@ class Replica:
         self._tensors = program.tensors
         self._tensors.place(session.seat.graph)
         self._accumulator = Accumulator(session.job, self._tensors)
+        self._guard = Guard(self._tensors, session.job.training.push == Training.DELTA)
         self._version = -1
         self._weights: Tensor | None = None  # On the model's device.
         self._start: list[tuple[Entry, Tensor]] = []  # Its views.
@@ -65,11 +71,14 @@ class Replica:
         trailer, score, contribution = Trailer(lease=lease.id), Score(), None
         if lease.kind == Lease.VALIDATE:
             self._validate(lease, score, trailer, arrival)
+        elif lease.kind == Lease.SCORE:
+            seed_everything(0, self._tensors.device)
+            score_outputs(self._program.score, lease.outputs, score)
         else:
             for assignment in lease.assignments:
                 yield from self._train(lease, assignment, score, trailer, arrival)
-            contribution, unused = self._accumulator.take()
-            trailer.unused.extend(unused)
+            contribution = self._accumulator.take(trailer)
+        self._program.leftovers.check_schedules()
         score.write(trailer)
         self._session.push(trailer, contribution)
 
@@ -77,40 +86,72 @@ class Replica:
         self, lease: Lease, assignment: Assignment, score: Score, trailer: Trailer, arrival: float
     ) -> Iterator[Minibatch]:
         self._accumulator.start()
+        score.begin_assignment()
         left = len(assignment.rows)
         batches = self._pass(self._program.dataset, lease, assignment, trailer, arrival)
         for index, (batch, examples) in enumerate(batches):
+            if index == 0:
+                self._guard.begin_pass(self._start)
             left -= examples
-            accumulate = functools.partial(self._accumulator.add, assignment, index, left == 0)
+            score.begin_minibatch(examples)
+            accumulate = functools.partial(self._step, assignment, score, index, left == 0)
             minibatch = Minibatch(batch, examples, score, accumulate)
-            yield minibatch
-            if minibatch.accumulate is not None:
-                raise UsageError("call job.step(loss), or else job.skip(), for each batch")
-        self._accumulator.finish(assignment, self._start)
+            with self._guard.minibatch(left == 0):
+                yield minibatch
+                if minibatch.accumulate is not None:
+                    raise UsageError("call job.step(loss), or else job.skip(), for each batch")
+        self._accumulator.finish(assignment, self._start, score.weight, self._guard.written)
+
+    def _step(
+        self,
+        assignment: Assignment,
+        score: Score,
+        index: int,
+        last: bool,
+        loss: Number,
+        weight: float,
+        scale: float | None,
+    ) -> None:
+        value = float(scalar("the loss", loss))
+        self._tensors.check()
+        gradients = self._accumulator.gradients()
+        counts = scale is not None and weight > 0
+        if counts:
+            self._program.leftovers.check_gradients(loss)
+            if not gradients:
+                raise UsageError(
+                    "no parameter has a gradient; call loss.backward() before job.step(loss)"
+                )
+            if math.isnan(value) and not any(gradient.any() for gradient in gradients):
+                counts, weight = False, 0  # A mean of no terms, as when every label is ignored.
+        steps_locally = counts and self._accumulator.steps_locally(last)
+        self._guard.before_step(counts, steps_locally)
+        score.set_loss(value, weight)
+        if counts and scale is not None:
+            self._accumulator.add(assignment, index, last, scale)
+        self._guard.after_step(steps_locally)
 
     def _validate(self, lease: Lease, score: Score, trailer: Trailer, arrival: float) -> None:
         program = self._program
         assert program.validate is not None  # Or the server would have refused this worker.
         modes = [(module, module.training) for module in program.model.modules()]
+        outputs = None if program.score is None else Outputs()
+        score.begin_assignment()
         self._load(lease.version)  # First, since eval() may derive something from the weights.
         program.model.eval()
         try:
-            with torch.no_grad():
+            with torch.no_grad(), self._guard.validation(self._start):
                 rows = lease.assignments[0]
                 for batch, examples in self._pass(
                     program.validation, lease, rows, trailer, arrival
                 ):
-                    result = program.validate(batch)
-                    metrics = dict(result) if isinstance(result, Mapping) else {"loss": result}
-                    if "loss" not in metrics:
-                        raise UsageError("let validate return the loss, or a dict with a 'loss'")
-                    score.add_loss(metrics.pop("loss"), examples)
-                    for name, value in metrics.items():
-                        score.add_metric(name, value, examples)
+                    validate_batch(program.validate, batch, examples, score, outputs)
         finally:
             for module, training in modes:  # Parents come first.
                 if module.training != training:
                     module.train(training)
+        if outputs is not None:
+            self._session.send_outputs(outputs.encode(list(score.metrics)))
 
     def _pass(
         self, dataset: Any, lease: Lease, assignment: Assignment, trailer: Trailer, arrival: float

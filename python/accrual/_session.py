@@ -29,6 +29,7 @@ from accrual._stream import End, Stream
 from accrual.errors import JobFailedError, RefusedError
 
 _HEARTBEATS_IN_LEASE = 5
+_OUTPUTS_PIECE_BYTES = 1 << 21
 _REFUSALS = {
     StatusCode.INVALID_ARGUMENT: 2,
     StatusCode.UNAUTHENTICATED: 2,
@@ -94,8 +95,9 @@ class Session:
         """Each with the time of its arrival. Call `weights` before asking for the next."""
         while True:
             arrival, message = self._next(0)
-            if message.leases and message.leases[0].version != self._version:
-                self._version, self._pulled = message.leases[0].version, False
+            first = message.leases[0] if message.leases else None
+            if first and first.kind != Lease.SCORE and first.version != self._version:
+                self._version, self._pulled = first.version, False
                 self._first_chunk = message.weights if message.HasField("weights") else None
             for lease in message.leases:
                 yield lease, arrival
@@ -110,6 +112,12 @@ class Session:
                 offset = _chunks.paste(self._next(shard.index)[1].weights, part, offset)
         self._pulled, self._first_chunk = True, None
         return self._weights
+
+    def send_outputs(self, outputs: bytes) -> None:
+        """Ahead of their lease's trailer."""
+        for begin in range(0, len(outputs), _OUTPUTS_PIECE_BYTES):
+            piece = outputs[begin : begin + _OUTPUTS_PIECE_BYTES]
+            self._streams[0].send(ClientMessage(outputs=piece))
 
     def push(self, trailer: Trailer, contribution: Tensor | None) -> None:
         if contribution is None or trailer.non_finite:

@@ -1,8 +1,11 @@
 """A module's tensors, and their way into and out of the flat buffer."""
 
 import hashlib
+import itertools
 import math
+import operator
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -55,11 +58,18 @@ class Entry:
     owner: nn.Module
     attribute: str
     count: int  # Of elements in the flat buffer.
+    shape: torch.Size
+    dtype: torch.dtype
 
     @property
     def tensor(self) -> Tensor:
         tensor: Tensor = getattr(self.owner, self.attribute)
         return tensor
+
+    @property
+    def values(self) -> Tensor:
+        """In the shape of its part of the flat buffer."""
+        return _to_words(self.tensor) if self.words else self.tensor.detach()
 
     @property
     def words(self) -> bool:
@@ -97,8 +107,8 @@ def _describe(names: list[str], tensor: Tensor, is_parameter: bool) -> Parameter
     return spec
 
 
-def _find_entries(model: nn.Module) -> list[Entry]:
-    """What the state_dict has, and any other parameter that trains."""
+def _locate(model: nn.Module) -> list[tuple[list[str], nn.Module, str]]:
+    """What the state_dict has, and any other parameter that trains: names, owner and attribute."""
     names: dict[int, list[str]] = {}
     state = model.state_dict(keep_vars=True)
     for name, value in state.items():
@@ -106,25 +116,44 @@ def _find_entries(model: nn.Module) -> list[Entry]:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             names.setdefault(id(parameter), [name])
+    return [
+        (names.pop(id(tensor)), module, attribute)
+        for module in model.modules()
+        for attribute, tensor in [
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+        ]
+        if id(tensor) in names
+    ]
+
+
+def _members(modules: list[nn.Module]) -> list[object]:
+    """While these stay the same objects, _locate finds the same. This is far quicker."""
+    return [
+        member
+        for module in modules
+        for members in (module._modules, module._parameters, module._buffers)
+        for member in members.values()
+    ]
+
+
+def _find_entries(model: nn.Module) -> list[Entry]:
     entries = []
     starts: dict[tuple[torch.device, int], str] = {}
-    for module in model.modules():
-        parameters = dict(module.named_parameters(recurse=False))
-        for attribute, tensor in [*parameters.items(), *module.named_buffers(recurse=False)]:
-            if id(tensor) not in names:
-                continue
-            spec = _describe(names.pop(id(tensor)), tensor, attribute in parameters)
-            count = tensor.numel()
-            if count and tensor.requires_grad:
-                first = starts.setdefault((tensor.device, tensor.data_ptr()), spec.name)
-                if first != spec.name:
-                    raise UsageError(
-                        f"{first} and {spec.name} are two parameters in one memory; tie them by "
-                        "giving both modules the same Parameter"
-                    )
-            if spec.kind == Parameter.WORDS:
-                count = math.ceil(count * tensor.element_size() / 2)
-            entries.append(Entry(spec, module, attribute, count))
+    for names, module, attribute in _locate(model):
+        tensor = getattr(module, attribute)
+        spec = _describe(names, tensor, attribute in module._parameters)
+        count = tensor.numel()
+        if count and tensor.requires_grad:
+            first = starts.setdefault((tensor.device, tensor.data_ptr()), spec.name)
+            if first != spec.name:
+                raise UsageError(
+                    f"{first} and {spec.name} are two parameters in one memory; tie them by "
+                    "giving both modules the same Parameter"
+                )
+        if spec.kind == Parameter.WORDS:
+            count = math.ceil(count * tensor.element_size() / 2)
+        entries.append(Entry(spec, module, attribute, count, tensor.shape, tensor.dtype))
     return entries
 
 
@@ -137,7 +166,10 @@ class Tensors:
                 "Accrual stands in place of DistributedDataParallel; pass the bare model"
             )
         # torch.compile's wrapper would put its own name in front of every tensor's.
-        self.entries = _find_entries(getattr(model, "_orig_mod", model))
+        self.model: nn.Module = getattr(model, "_orig_mod", model)
+        self.entries = _find_entries(self.model)
+        self._modules = list(self.model.modules())
+        self._members = _members(self._modules)
         if not any(entry.trained for entry in self.entries):
             raise UsageError("the model has nothing to train; let a parameter require a gradient")
         self.device = next(model.parameters()).device
@@ -147,8 +179,27 @@ class Tensors:
     def fingerprint(self) -> int:
         digest = hashlib.sha256()
         for entry in sorted(self.entries, key=lambda entry: entry.spec.name):
-            digest.update(_bytes_of(entry.tensor).cpu().numpy().data)
+            # A copy, since a tensor that NumPy has seen can never be resized.
+            digest.update(_bytes_of(entry.tensor).to("cpu", copy=True).numpy().data)
         return int.from_bytes(digest.digest()[:8], "little")
+
+    def check(self) -> None:
+        """That the model still consists of these tensors."""
+        members = _members(self._modules)
+        if len(members) != len(self._members) or any(map(operator.is_not, members, self._members)):
+            before = {(e.spec.name, *e.spec.aliases): e.owner for e in self.entries}
+            now = {tuple(names): owner for names, owner, _ in _locate(self.model)}
+            for names in now | before:
+                if now.get(names) is not before.get(names):
+                    raise UsageError(
+                        f"{' = '.join(names)} was added, removed, tied or replaced after "
+                        "accrual.join; finish the model before, if need be by running a batch. "
+                        "Register a cache with persistent=False"
+                    )
+            self._modules = list(self.model.modules())
+            self._members = _members(self._modules)
+        for entry in self.entries:
+            _check_form(entry)
 
     def place(self, graph: Graph) -> None:
         by_name = {entry.spec.name: entry for entry in self.entries}
@@ -161,21 +212,21 @@ class Tensors:
     def views(self, flat: Tensor) -> list[tuple[Entry, Tensor]]:
         """In the order of the graph's parameters."""
         parts = [(entry, flat[offset : offset + entry.count]) for entry, offset in self._placed]
-        return [(e, part if e.words else part.view(tuple(e.spec.shape))) for e, part in parts]
+        return [(e, part if e.words else part.view(e.shape)) for e, part in parts]
 
     @torch.no_grad()
     def flatten(self, graph: Graph) -> Tensor:
         self.place(graph)
         flat = self.zeros("cpu")
         for entry, view in self.views(flat):
-            view.copy_(_to_words(entry.tensor) if entry.words else entry.tensor)
+            view.copy_(entry.values)
         return flat
 
     @torch.no_grad()
     def load(self, views: list[tuple[Entry, Tensor]]) -> None:
         for entry, view in views:
             tensor = entry.tensor
-            check_shape(entry)
+            _check_form(entry)
             if entry.count:
                 tensor.copy_(_from_words(view, tensor) if entry.words else view)
             if tensor.is_leaf:
@@ -200,18 +251,35 @@ class Tensors:
         torch.clear_autocast_cache()
 
 
-def check_shape(entry: Entry) -> None:
-    if entry.tensor.shape != tuple(entry.spec.shape):
+def _check_form(entry: Entry) -> None:
+    tensor = entry.tensor
+    if tensor.shape != entry.shape:
         raise UsageError(
-            f"{entry.spec.name} has changed its shape to {list(entry.tensor.shape)}; if it is a "
-            "cache, register it with persistent=False"
+            f"{entry.spec.name} has changed its shape from {list(entry.shape)} to "
+            f"{list(tensor.shape)}; if it takes its size from the first batch, run one through the "
+            "model before accrual.join. If it is a cache, register it with persistent=False"
         )
+    if tensor.dtype != entry.dtype and (entry.words or not tensor.is_floating_point()):
+        raise UsageError(
+            f"{entry.spec.name} has changed its type from {entry.dtype} to {tensor.dtype}; give it "
+            "that type before accrual.join"
+        )
+
+
+def changed(known: list[tuple[Entry, Tensor]], indices: list[int]) -> list[int]:
+    """Those of the indices whose tensors no longer hold the known values."""
+    differ: list[Any] = []
+    for index in indices:
+        entry, values = known[index]
+        now = entry.values.to(values.device)
+        values = values.to(now.dtype)
+        differ.append(not now.equal(values) if now.is_cpu else (now != values).any())
+    if differ and isinstance(differ[0], Tensor):
+        differ = torch.stack(differ).tolist()  # The host waits for the GPU only once.
+    return list(itertools.compress(indices, differ))
 
 
 def fall(entry: Entry, start: Tensor) -> Tensor:
     """How far the tensor lies below the values that it was given, as the flat buffer holds it."""
-    check_shape(entry)
-    now = entry.tensor.detach().to(start.device)
-    if entry.words:
-        return start - _to_words(now)
+    now = entry.values.to(start.device)
     return start.to(now.dtype).float() - now.float()

@@ -1,0 +1,112 @@
+"""Notices parts of a plain PyTorch loop that would have no effect on the job."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from accrual._local_optimizer import is_local
+from accrual._tensors import Tensors
+from accrual.errors import UsageError
+
+
+def _alive(*kinds: type) -> list[Any]:
+    """Unlike isinstance, this runs no code of objects that stand in for others."""
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+
+
+def _settings(thing: Optimizer | LRScheduler) -> object:
+    if isinstance(thing, LRScheduler):
+        return getattr(thing, "last_epoch", None)
+    return [
+        {key: value for key, value in group.items() if isinstance(value, int | float)}
+        for group in thing.param_groups
+    ]
+
+
+def _gradient_mark(tensor: Tensor) -> tuple[Tensor, int] | None:
+    return None if tensor.grad is None else (tensor.grad, tensor.grad._version)
+
+
+def _depends_on(loss: Tensor, leaf: Tensor) -> bool:
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if getattr(node, "variable", None) is leaf:
+                return True
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+    return False
+
+
+def _describe(tensor: Tensor) -> str:
+    for module in _alive(nn.Module):
+        for name, parameter in vars(module).get("_parameters", {}).items():
+            if parameter is tensor:
+                return f"{type(module).__name__}.{name}"
+    return f"a tensor of shape {list(tensor.shape)}"
+
+
+class Leftovers:
+    """Nothing leads from a model to its optimizer, so the process's objects are searched once."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._schedules: list[tuple[Optimizer | LRScheduler, object]] = []
+        self._outside: list[tuple[weakref.ref[Tensor], tuple[Tensor, int] | None]] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        own = {id(entry.tensor) for entry in self._tensors.entries}
+        self._schedules, self._outside = [], []
+        for thing in _alive(Tensor, Optimizer, LRScheduler):
+            if not isinstance(thing, Tensor):
+                if self._trains_the_model(getattr(thing, "optimizer", thing)):
+                    self._schedules.append((thing, _settings(thing)))
+            elif id(thing) not in own and thing.requires_grad and thing.is_leaf:
+                self._outside.append((weakref.ref(thing), _gradient_mark(thing)))
+        thing = None
+        with register_optimizer_step_pre_hook(self._refuse_step):
+            yield
+
+    def check_schedules(self) -> None:
+        if any(_settings(thing) != before for thing, before in self._schedules):
+            raise UsageError(
+                "scheduler.step(), or a change to optimizer.param_groups, cannot reach the "
+                "servers' optimizer; remove it, and give the job a `schedule`"
+            )
+
+    def check_gradients(self, loss: object) -> None:
+        for index, (reference, before) in enumerate(self._outside):
+            if (tensor := reference()) is None:
+                continue
+            now = _gradient_mark(tensor)
+            self._outside[index] = reference, now
+            if now is None or (before and now[0] is before[0] and now[1] == before[1]):
+                continue
+            # A model that learns from another loss is the script's own affair.
+            traced = isinstance(loss, Tensor) and loss.grad_fn is not None
+            if not traced or _depends_on(loss, tensor):  # type: ignore[arg-type]
+                raise UsageError(
+                    f"{_describe(tensor)} gets a gradient, but is no parameter of the model, and "
+                    "so would not train; make it one, as by joining an nn.ModuleList of both, or "
+                    "call requires_grad_(False) on it"
+                )
+
+    def _trains_the_model(self, optimizer: object) -> bool:
+        own = {id(entry.tensor) for entry in self._tensors.entries}
+        groups = getattr(optimizer, "param_groups", [])
+        return any(id(tensor) in own for group in groups for tensor in group["params"])
+
+    def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not is_local(optimizer) and self._trains_the_model(optimizer):
+            raise UsageError(
+                f"job.step(loss) stands in place of optimizer.step(); remove that call, and give "
+                f"the settings of your {type(optimizer).__name__} as the job's `optimizer`"
+            )
