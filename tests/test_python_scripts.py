@@ -209,10 +209,11 @@ MISTAKES = [
 ]
 
 
+@pytest.mark.parametrize("when", [BEFORE, AFTER])
 @pytest.mark.parametrize("push_every", [1, 2])
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-def test_mistakes_are_refused_by_name(serving, tmp_path, push_every):
-    def loop(job, names, when, statement):
+def test_mistakes_are_refused_by_name(serving, tmp_path, push_every, when):
+    def loop(job, names, statement):
         for names["x"], names["y"] in job.batches():
             names["loss"] = backward(names["model"], (names["x"], names["y"]))
             exec(statement if when == BEFORE else "", globals(), names)
@@ -220,14 +221,14 @@ def test_mistakes_are_refused_by_name(serving, tmp_path, push_every):
             exec(statement if when == AFTER else "", globals(), names)
 
     serving(external_job(tmp_path, {"push_every": push_every}))
-    for when, statement, complaint in MISTAKES:
+    for statement, complaint in (rest for time, *rest in MISTAKES if time == when):
         names = vars(Script())
         # Caught inside the block, or the server would give up on the work.
         with (
             accrual.join(names["model"], regression()) as job,
             pytest.raises(accrual.UsageError, match=complaint),
         ):
-            loop(job, names, when, statement)
+            loop(job, names, statement)
 
 
 def test_a_model_left_in_eval_mode_is_refused(serving, tmp_path):
