@@ -133,6 +133,36 @@ def test_it_works_as_in_pytorch(serving, tmp_path, body, shards, training):
     assert_same_state(model, expected)
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_teacher_is_neither_weighted_nor_clipped(serving, tmp_path, shards):
+    def loss_of(model, x, y):
+        counted = x[:, 0] > 0
+        return mse_loss(model(x[counted]), y[counted]), counted.sum()
+
+    model, dataset = Pair(), regression(32)
+    dataset.tensors[0][8:16, 0] = 0  # A round of weight 0.
+    expected = copy.deepcopy(model)
+    optimizer = {"lr": 0.1, "momentum": 0.5, "clip_norm": 0.5}
+    serving(external_job(tmp_path, data=AS_ONE_PROCESS, optimizer=optimizer), shards)
+    with accrual.join(model, dataset) as job:
+        for batch in job.batches():
+            model.follow()
+            loss, weight = loss_of(model, *batch)
+            loss.backward()
+            job.step(loss, weight=weight)
+
+    optimizer = torch.optim.SGD(expected.student.parameters(), lr=0.1, momentum=0.5)
+    for batch in batches_of(dataset, 8):
+        expected.follow()
+        optimizer.zero_grad()
+        loss, weight = loss_of(expected, *batch)
+        if weight:
+            loss.backward()
+            nn.utils.clip_grad_norm_(expected.parameters(), 0.5)
+            optimizer.step()
+    assert_same_state(model, expected)
+
+
 def test_a_pushed_delta_carries_all_that_follows_a_step(serving, tmp_path):
     def body(model, batch, step):
         step(backward(model, batch))
@@ -235,6 +265,16 @@ def test_a_model_left_in_eval_mode_is_refused(serving, tmp_path):
     serving(external_job(tmp_path))
     with pytest.raises(accrual.UsageError, match=r"eval mode.* call model\.train\(\)"):
         fit(Pair().eval(), regression())
+
+
+def test_a_loop_over_epochs_is_refused(serving, tmp_path):
+    model = Pair()
+    serving(external_job(tmp_path))
+    with accrual.join(model, regression()) as job:
+        for batch in job.batches():
+            job.step(backward(model, batch))
+        with pytest.raises(accrual.UsageError, match=r"set training\.epochs"):
+            job.batches()
 
 
 def test_a_model_that_changes_before_the_loop_is_refused():

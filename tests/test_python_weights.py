@@ -183,9 +183,9 @@ def test_a_nan_with_another_cause_is_not_hidden(serving, tmp_path):
         return token_loss(model(batch[0]) * math.nan, batch[1])
 
     model = tagger()
-    servers = serving(external_job(tmp_path))
-    fit(model, padded(8), token_loss, validation=padded(8, range(4)), validate=validate)
-    assert summary(servers.out)["validation_loss"] is None
+    serving(external_job(tmp_path))
+    with pytest.raises(accrual.JobFailedError, match="diverged after round 1"):
+        fit(model, padded(8), token_loss, validation=padded(8, range(4)), validate=validate)
 
 
 def test_a_nan_loss_that_has_a_gradient_is_a_divergence(serving, tmp_path):

@@ -72,6 +72,11 @@ class Job:
         """
         if self._cleanup is None:
             raise UsageError("write `with accrual.join(model, dataset) as job:` around the loop")
+        if self._finished:
+            raise UsageError(
+                "job.batches() has gone through all of the job's epochs already; remove the loop "
+                "around it, and set training.epochs"
+            )
         return self._watched(self._cleanup.enter_context(contextlib.ExitStack()))
 
     def step(self, loss: Number, *, weight: Number | None = None, scale: float = 1) -> None:
