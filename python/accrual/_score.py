@@ -75,7 +75,8 @@ class Score:
             )
         weight = None
         if isinstance(value, tuple) and len(value) == 2:
-            value, weight = value[0], read_weight(value[1])
+            weight = read_weight(value[1])
+            value = value[0]
         entry = scalar(name, value), weight, self._assignments[-1][-1]
         self.metrics.setdefault(name, []).append(entry)
 
