@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstring>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "common/testing.h"
 #include "server/checkpoint_store.h"
@@ -28,15 +29,20 @@ constexpr int kJobs = 200;
 // After the last fault, in simulated seconds.
 constexpr double kTimeToFinish = 60;
 
-// The versions, in the order of their lines.
-std::vector<int64_t> Validated(const MemoryDisk& disk) {
-  std::vector<int64_t> versions;
+// Of the lines of metrics.jsonl that tell of one of these events.
+std::vector<int64_t> NumbersOf(const MemoryDisk& disk, const std::set<std::string>& events,
+                               const char* key) {
+  std::vector<int64_t> numbers;
   const Bytes metrics = ValueOf(disk.Read(kMetricsFile));
   for (const std::string_view text : absl::StrSplit(metrics.view, '\n', absl::SkipEmpty())) {
-    if (text.find("validation_loss") == std::string_view::npos) continue;
-    versions.push_back(nlohmann::json::parse(text)["version"]);
+    const auto line = nlohmann::json::parse(text);
+    if (events.contains(line["event"])) numbers.push_back(line[key]);
   }
-  return versions;
+  return numbers;
+}
+
+std::vector<int64_t> Validated(const MemoryDisk& disk) {
+  return NumbersOf(disk, {"epoch", "validation"}, "version");
 }
 
 // A job, and what it does on one shard and one worker with no faults.
@@ -70,11 +76,10 @@ void CheckReports(const MemoryDisk& disk) {
   EXPECT_EQ(summary["train_loss"], (ToyJob::kRows - 1) / 2.0) << "a row's loss is its number";
   EXPECT_TRUE(summary["validation_loss"] == (ToyJob::kValidationRows - 1) / 2.0 ||
               summary["validation_loss"].is_null());
-  const Bytes metrics = ValueOf(disk.Read(kMetricsFile));
-  for (const char* once :
-       {R"("event":"start")", R"("epoch":1,)", R"("epoch":2,)", R"("event":"end")"}) {
-    EXPECT_EQ(metrics.view.find(once), metrics.view.rfind(once)) << once << " in " << metrics.view;
+  for (const char* once : {"start", "end"}) {
+    EXPECT_LE(NumbersOf(disk, {once}, "updates").size(), 1) << once;
   }
+  EXPECT_TRUE(std::ranges::includes(std::array{1, 2}, NumbersOf(disk, {"epoch"}, "epoch")));
 }
 
 // Returns the number of incarnations.
