@@ -31,6 +31,8 @@ class Link {
   // Whether any message has come since the last call, be it a heartbeat or a chunk. Also true while
   // the server itself keeps the stream waiting.
   virtual bool TakeHeard() = 0;
+  // Whether any chunk has come or gone since the last call.
+  virtual bool TakeMoved() { return false; }
 };
 
 }  // namespace accrual

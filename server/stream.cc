@@ -63,6 +63,7 @@ class Stream : public StreamReactor, public Link {
   }
 
   bool TakeHeard() override { return heard_.exchange(false) || !reading_; }
+  bool TakeMoved() override { return moved_.exchange(false); }
 
  private:
   struct Outgoing {
@@ -103,6 +104,7 @@ class Stream : public StreamReactor, public Link {
     message.clear_sharing();
     if (message.contribution().has_loan()) return StageLoan(event);
     if (message.has_contribution()) {
+      moved_ = true;
       if (!assembler_.started()) {
         ASSIGN_OR_RETURN(FloatPool staging, Staging());
         assembler_ = ChunkAssembler(staging.Acquire());
@@ -145,6 +147,7 @@ class Stream : public StreamReactor, public Link {
 
   void OnWriteDone(bool ok) override {
     const std::lock_guard lock(mutex_);
+    if (writing_ && writing_->has_weights()) moved_ = true;
     writing_.reset();
     outgoing_.Clear();
     if (!ok) {
@@ -220,6 +223,7 @@ class Stream : public StreamReactor, public Link {
   grpc::Alarm hello_alarm_;
   std::atomic<bool> greeted_ = false;
   std::atomic<bool> heard_ = false;
+  std::atomic<bool> moved_ = false;
   std::atomic<bool> reading_ = false;
   Loans loans_;
   // Only the read in progress touches these four.
