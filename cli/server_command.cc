@@ -156,6 +156,7 @@ absl::Status Lead(const Server& server, CheckedJob& job, Console& console) {
                           {.shards = flags.shards(),
                            .min_workers = flags.min_workers,
                            .lease_seconds = flags.serving.lease_seconds,
+                           .hang_timeout = flags.serving.hang_timeout,
                            .follower_timeout = flags.connect_timeout,
                            .worker_timeout = flags.worker_timeout,
                            .origin = std::move(start.origin),
@@ -163,6 +164,7 @@ absl::Status Lead(const Server& server, CheckedJob& job, Console& console) {
                            .overwrite = flags.serving.overwrite,
                            .finished = start.finished,
                            .on_started = [&] { Tell(server.news, kStartedNews); },
+                           .on_working = [&] { Tell(server.news, kWorkingNews); },
                            .watchers = watchers});
   absl::Status outcome = runner.Run(coordinator);
   console.HideProgress();

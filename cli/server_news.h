@@ -11,6 +11,8 @@ inline constexpr std::string_view kMonitorNews = "monitor ";
 inline constexpr std::string_view kListeningNews = "listening ";
 // From now on the folder holds the run, and any number of workers will do.
 inline constexpr std::string_view kStartedNews = "started";
+// After that: some worker has joined, and gets work.
+inline constexpr std::string_view kWorkingNews = "working";
 // Of an external job. The server stays, for workers that have yet to fetch the model, until it is
 // stopped.
 inline constexpr std::string_view kFinishedNews = "finished";

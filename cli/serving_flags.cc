@@ -13,6 +13,11 @@ void ServingFlags::AddTo(CLI::App& app) {
       ->type_name("SECONDS")
       ->check(CLI::Range(0.5, 86400.0).description(""))
       ->capture_default_str();
+  app.add_option("--hang-timeout", hang_timeout,
+                 "How long work may stand still before its worker is replaced; 0 is for ever")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e9).description(""))
+      ->capture_default_str();
   AddTransportFlag(app, transport);
   app.add_option("--trace", trace, "Writes a timeline that Perfetto opens")->type_name("FILE");
   app.add_option("--monitor", monitor, "Serves a live page, /metrics and /healthz there")

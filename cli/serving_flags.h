@@ -13,6 +13,7 @@ struct ServingFlags {
   bool overwrite = false;
   std::filesystem::path resume_from;
   double lease_seconds = 10;
+  double hang_timeout = 180;
   std::string monitor;
   std::string transport = "auto";
   std::filesystem::path trace;

@@ -78,8 +78,10 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
                       {absl::StrCat("--index=", i), absl::StrCat("--of=", flags.workers)});
     if (flags.lanes) workers[i].push_back(absl::StrCat("--lanes=", *flags.lanes));
   }
-  std::vector<std::string> every_server = {absl::StrCat("--lease=", flags.serving.lease_seconds),
-                                           "--transport=" + flags.serving.transport};
+  std::vector<std::string> every_server = {
+      absl::StrCat("--lease=", flags.serving.lease_seconds),
+      absl::StrCat("--hang-timeout=", flags.serving.hang_timeout),
+      "--transport=" + flags.serving.transport};
   if (!flags.serving.trace.empty())
     every_server.push_back("--trace=" + flags.serving.trace.string());
   return Supervise({.servers = flags.servers,

@@ -25,9 +25,10 @@ Coordinator::Coordinator(const v1::Job& job, v1::Graph graph, const Surroundings
       surroundings_(surroundings),
       options_(std::move(options)),
       keeper_(surroundings, 0, options_.shards),
+      hangs_(roster_, options_.hang_timeout),
       followers_(options_.shards),
-      reception_(
-          {job_, graph_, shards_, options_.origin, roster_, followers_, options_.lease_seconds}),
+      reception_({job_, graph_, shards_, options_.origin, roster_, hangs_, followers_,
+                  options_.lease_seconds}),
       delivery_(surroundings.disk),
       had_followers_at_(surroundings.clock()),
       had_workers_at_(surroundings.clock()),
@@ -52,6 +53,7 @@ void Coordinator::Handle(Event event) {
                  [](auto&) {},
              },
              event);
+  if (!outcome_ && !hangs_.failure().ok()) Stop(hangs_.failure());
   if (outcome_) return;
   if (const absl::Status status = Advance(); !status.ok()) End(status);
 }
@@ -144,6 +146,7 @@ void Coordinator::OnTick() {
   for (const WorkerId id : roster_.Expired(now, options_.lease_seconds)) {
     reception_.Drop(id, LeaseExpired(options_.lease_seconds));
   }
+  for (const WorkerId id : hangs_.Tick(now)) reception_.Drop(id, absl::OkStatus());
   if (phase_ == Phase::kRunning) training_->OnTick();
   if (followers_.complete()) had_followers_at_ = now;
   if (!followers_.complete() || (phase_ == Phase::kRunning && training_->workers() > 0)) {
@@ -235,7 +238,7 @@ absl::Status Coordinator::Resume(int64_t incarnation) {
   training_.reset();
   training_ = std::make_unique<Training>(
       Training::Context{job_, graph_, surroundings_, keeper_, roster_, followers_,
-                        options_.watchers},
+                        options_.watchers, hangs_},
       Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_), shards_,
       std::move(kept));
   launched_ = false;
@@ -264,6 +267,9 @@ absl::Status Coordinator::Train() {
     if (options_.on_started) options_.on_started();
   }
   if (started_) training_->Open();
+  if (started_ && training_->workers() > 0 && options_.on_working) {
+    std::exchange(options_.on_working, nullptr)();
+  }
   std::vector<Training::Fault> faults = training_->TakeFaults();
   do {
     for (const auto& [id, fault] : faults) reception_.Drop(id, fault);
@@ -323,7 +329,7 @@ std::string Coordinator::State() const {
   }
   if (phase_ == Phase::kStarting && !job_changed_) return "loading a checkpoint";
   if (stop_) return "stopping";
-  return phase_ == Phase::kRunning && started_ && training_->workers() > 0 ? "training"
+  return phase_ == Phase::kRunning && started_ && training_->workers() > 0 ? hangs_.State()
                                                                            : "waiting for workers";
 }
 
@@ -338,6 +344,7 @@ void Coordinator::Describe(v1::JobStatus& status) {
     worker.set_name(peer.name);
     worker.set_lanes(peer.ready ? peer.ready->lanes() : 0);
     worker.set_seconds_since_contact(peer.silent_seconds);
+    worker.set_seconds_stalled(hangs_.SecondsStalled(id));
   }
   if (training_) training_->Describe(status);
 }

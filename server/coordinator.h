@@ -9,6 +9,7 @@
 #include "server/delivery.h"
 #include "server/event.h"
 #include "server/followers.h"
+#include "server/hang_watch.h"
 #include "server/keeper.h"
 #include "server/reception.h"
 #include "server/roster.h"
@@ -20,6 +21,7 @@ struct CoordinatorOptions {
   int shards = 1;
   int min_workers = 1;  // For a job's first round; later any number will do.
   double lease_seconds = 10;
+  double hang_timeout = HangWatch::kDefaultTimeout;
   // How long it waits for a missing follower, and with no worker.
   double follower_timeout = 600;
   std::optional<double> worker_timeout = {};
@@ -34,6 +36,8 @@ struct CoordinatorOptions {
 
   // Once the run is safe on disk, and work is handed out.
   std::function<void()> on_started = {};
+  // Once, after that, when there is a worker to hand it to.
+  std::function<void()> on_working = {};
   Recorder::Watchers watchers = {};
 };
 
@@ -85,6 +89,7 @@ class Coordinator : public Machine {
   std::vector<v1::Shard> shards_;  // Set once there is a checkpoint to go on from.
   Keeper keeper_;
   Roster roster_;
+  HangWatch hangs_;
   Followers followers_;
   Reception reception_;  // Open in kRunning.
   Delivery delivery_;

@@ -232,6 +232,34 @@ TEST_F(CoordinatorTest, HeartbeatsKeepALeaseAndSilenceEndsIt) {
   EXPECT_OK(Outcome());
 }
 
+TEST_F(CoordinatorTest, HungWorkIsGivenAwayWithoutTheWorkersHelp) {
+  Start({"training.slots=1", "training.batch_size=128"});
+  const Worker hung = Join();
+  Pass(29);
+  EXPECT_EQ(Status().state(), "training");
+  Pass(150);
+  EXPECT_EQ(Status().state(), "stalled");
+  EXPECT_NEAR(Status().workers(0).seconds_stalled(), 179, 0.2);
+  Pass(2);
+  EXPECT_EQ(hung->status, absl::UnavailableError("it hung for 3m00s in round 1"));
+  Answer(Join());
+  EXPECT_OK(Outcome());
+  EXPECT_EQ(Summary()["examples"], 128);
+}
+
+TEST_F(CoordinatorTest, WorkThatHangsWhereverItRunsStopsTheJobWithACheckpoint) {
+  Start({"training.slots=1", "training.batch_size=64"}, 1, {.hang_timeout = 1});
+  Worker worker = Join();
+  Answer(worker);
+  for (const double seconds : {1, 2, 4}) {
+    EXPECT_FALSE(coordinator_->outcome());
+    if (worker->closed) worker = Join();
+    Pass(seconds + 0.2);
+  }
+  EXPECT_THAT(Outcome().message(), HasSubstr("in round 2 hangs wherever it runs"));
+  EXPECT_THAT(Checkpoints(), ElementsAre(0, 1));
+}
+
 TEST_F(CoordinatorTest, TheServersOwnPauseExpiresNoLease) {
   Start({});
   const Worker worker = Join();

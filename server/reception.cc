@@ -54,8 +54,10 @@ absl::Status Reception::OnMessage(WorkerId id, event::Received& received) {
     peer.initial_weights = std::move(received.contribution);
   } else if (message.has_trailer()) {
     if (training_ == nullptr) return Violation("it answered a lease of an old incarnation");
+    context_.hangs.OnAnswer(id, message.trailer());
     RETURN_IF_ERROR(training_->OnTrailer(id, received));
   }
+  if (message.has_stall()) context_.hangs.OnStall(id, message.stall());
   if (message.failure().empty()) return absl::OkStatus();
   const std::string reason = Printable(message.failure().substr(0, kMaxReasonBytes));
   if (training_ != nullptr) training_->OnFailure(id, reason);
@@ -123,9 +125,10 @@ void Reception::CountStream(WorkerId id, Roster::Peer& peer) {
   }
 }
 
-void Reception::Drop(WorkerId id, const absl::Status& reason) {
+void Reception::Drop(WorkerId id, absl::Status reason) {
   const Roster::Peer* peer = context_.roster.Find(id);
   if (peer == nullptr) return;
+  reason.Update(context_.hangs.OnLeft(id));
   if (reason.ok()) {
     spdlog::info("{} left{}", context_.roster.NameOf(id),
                  peer->ready ? "" : " before it was ready");
@@ -167,6 +170,7 @@ void Reception::Open(Training& training) {
 
 void Reception::Close(const absl::Status& reason) {
   if (training_ != nullptr) context_.roster.RemoveAll(reason);
+  context_.hangs.Clear();
   training_ = nullptr;
   staging_ = FloatPool(0);
 }

@@ -9,6 +9,7 @@
 
 #include "server/event.h"
 #include "server/followers.h"
+#include "server/hang_watch.h"
 #include "server/roster.h"
 #include "server/training.h"
 
@@ -25,6 +26,7 @@ class Reception {
     const std::vector<v1::Shard>& shards;
     const std::optional<Checkpoint>& origin;  // Until a new run has started from it.
     Roster& roster;
+    HangWatch& hangs;
     const Followers& followers;
     double lease_seconds;
   };
@@ -36,7 +38,7 @@ class Reception {
   absl::Status OnMessage(WorkerId id, event::Received& received);
   // The worker has a stream to that follower too. Only while it is open.
   void OnJoined(int shard, WorkerId id);
-  void Drop(WorkerId id, const absl::Status& reason);
+  void Drop(WorkerId id, absl::Status reason);
 
   // The worker that sets the standard of a new run, or null until there is one.
   Roster::Peer* Founder();
