@@ -249,7 +249,7 @@ void Training::Dispatch() {
 void Training::Send(const std::vector<Grant>& grants) {
   std::map<WorkerId, v1::ServerMessage> messages;
   for (const Grant& grant : grants) {
-    *messages[grant.worker].add_leases() = scheduler_.Describe(grant);
+    *messages[grant.worker].add_leases() = context_.hangs.Watch(grant, scheduler_.Describe(grant));
   }
   for (auto& [id, message] : messages) {
     Roster::Peer& peer = *context_.roster.Find(id);

@@ -8,6 +8,7 @@
 
 #include "server/arrivals.h"
 #include "server/checkpointer.h"
+#include "server/hang_watch.h"
 #include "server/recorder.h"
 #include "server/roster.h"
 #include "server/sharded_model.h"
@@ -27,6 +28,7 @@ class Training {
     Roster& roster;
     const Followers& followers;
     const Recorder::Watchers& watchers;
+    HangWatch& hangs;
   };
   using Fault = std::pair<WorkerId, absl::Status>;
 
