@@ -42,6 +42,10 @@ std::string FormatWorkers(const v1::JobStatus& status) {
                     worker.lanes() > 0 ? absl::StrCat(worker.lanes()) : "not ready",
                     speed > 0 ? FormatCount(std::llround(speed)) : "-", FormatSlots(worker),
                     absl::StrFormat("%.1fs ago", worker.seconds_since_contact())});
+    if (worker.seconds_stalled() > 0) {
+      absl::StrAppend(&rows.back().back(), ", stalled for ",
+                      FormatDuration(worker.seconds_stalled()));
+    }
   }
   return status.workers().empty() ? "no workers\n" : FormatTable(rows);
 }

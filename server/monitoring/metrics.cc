@@ -64,6 +64,8 @@ void AddWorkers(const v1::JobStatus& status, Gauges& gauges) {
                worker.examples_per_second(), labels);
     gauges.Add("worker_silent_seconds", "Since it was last heard.", worker.seconds_since_contact(),
                labels);
+    gauges.Add("worker_stalled_seconds", "Since its work last moved, once it counts as stalled.",
+               worker.seconds_stalled(), labels);
   }
 }
 
@@ -79,7 +81,8 @@ std::string FormatMetrics(const v1::JobStatus& status, const History::Latest& la
   gauges.Add("incarnation", "Rises with each return to a checkpoint.", status.incarnation());
   gauges.Add("updates", "Updates that the model includes.", status.updates());
   if (status.shard() > 0) return gauges.ToText();
-  gauges.Add("training", "1 while it trains, 0 while it waits.", status.state() == "training");
+  gauges.Add("training", "1 while it trains, 0 while it waits or has stalled.",
+             status.state().starts_with("training"));
   gauges.Add("epochs", "The epochs of the whole job.", status.epochs());
   if (status.has_checkpoint()) AddProgress(status, gauges);
   gauges.Add("train_loss", "Over about the last second.", latest.train_loss);

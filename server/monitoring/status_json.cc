@@ -14,7 +14,8 @@ Json ToJson(const v1::JobStatus& status) {
                        {"lanes", worker.lanes()},
                        {"examples_per_second", worker.examples_per_second()},
                        {"slots", worker.slots()},
-                       {"seconds_since_contact", worker.seconds_since_contact()}});
+                       {"seconds_since_contact", worker.seconds_since_contact()},
+                       {"seconds_stalled", worker.seconds_stalled()}});
   }
   const Json checkpoint = {{"updates", status.checkpoint().updates()},
                            {"seconds_ago", status.checkpoint().seconds_ago()}};
