@@ -11,6 +11,8 @@ namespace accrual {
 inline constexpr int kExitDone = 0;
 inline constexpr int kExitFailed = 1;
 inline constexpr int kExitBadInput = 2;
+// Of a worker. python/accrual/_sentinel.py and deploy/slurm/train.sbatch have the same number.
+inline constexpr int kExitHung = 62;
 inline constexpr int kExitInterrupted = 75;
 
 inline constexpr std::string_view kExitCodePayload = "accrual/exit-code";

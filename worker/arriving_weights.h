@@ -38,6 +38,12 @@ class ArrivingWeights {
     return there() ? buffer_ : Floats();
   }
 
+  // Whether Await would return at once.
+  bool settled() {
+    const std::lock_guard lock(mutex_);
+    return abandoned_ || ready_ == kAll;
+  }
+
  private:
   std::mutex mutex_;
   std::condition_variable changed_;

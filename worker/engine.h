@@ -14,6 +14,7 @@
 #include "proto/wire.pb.h"
 #include "worker/arriving_weights.h"
 #include "worker/data/job_data.h"
+#include "worker/stall_watch.h"
 #include "worker/stopwatch.h"
 
 namespace accrual {
@@ -45,6 +46,18 @@ class Engine {
   // Leases on one version.
   virtual void Submit(std::vector<v1::Lease> leases,
                       const std::shared_ptr<ArrivingWeights>& weights) = 0;
+
+  // Call it before Submit. `watch` must outlive the engine.
+  void WatchWith(StallWatch& watch) { watch_ = &watch; }
+
+ protected:
+  StallWatch* watch() const { return watch_; }
+  void NoteProgress() const {
+    if (watch_ != nullptr) watch_->Progress();
+  }
+
+ private:
+  StallWatch* watch_ = nullptr;
 };
 
 // One assignment's part of a trailer.
