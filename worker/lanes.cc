@@ -104,7 +104,7 @@ class Lanes::Lane {
         index_(index),
         cache_(device, lanes.cache_options_),
         replica_(lanes.workload_.job, lanes.workload_.graph, lanes.workload_.datasets(), device,
-                 cache_, stop),
+                 cache_, stop, [&lanes] { lanes.NoteProgress(); }),
         weights_(cache_, lanes.workload_.graph.size() * sizeof(float)),
         leaf_(cache_, weights_.capacity()) {}
 
@@ -125,6 +125,7 @@ class Lanes::Lane {
     const bool train = lease.kind() == v1::Lease::TRAIN;
     // A device with a copy of its own takes and gives its buffers whole.
     const bool overlaps = train && cache_.single_copy();
+    const StallWatch::Working working(lanes_.watch(), lease, task.weights.get());
     AssignmentTimer timer(index_, tally.since_lease());
     RETURN_IF_ERROR(replica_.Prepare(lanes_.workload_.DataFor(lease), SelectionOf(assignment)));
     ASSIGN_OR_RETURN(host_weights_,

@@ -70,7 +70,7 @@ class Replica::ShareTaker : public Network::Overlap {
 
 Replica::Replica(const v1::Job& job, const v1::Graph& graph,
                  const std::vector<const Dataset*>& datasets, Device& device, BufferCache& cache,
-                 std::stop_token stop)
+                 std::stop_token stop, std::function<void()> on_minibatch)
     : job_(job),
       graph_(graph),
       like_(*datasets.front()),
@@ -80,6 +80,7 @@ Replica::Replica(const v1::Job& job, const v1::Graph& graph,
       device_(device),
       cache_(cache),
       stop_(std::move(stop)),
+      on_minibatch_(std::move(on_minibatch)),
       network_(graph, job, max_batch_, sparse_, device, cache),
       optimizer_(job.local_optimizer(), graph, device, cache),
       arguments_(cache, sizeof(StepArguments)),
@@ -189,6 +190,7 @@ absl::Status Replica::Predict(Buffer& weights,
 
 absl::StatusOr<Network::Step> Replica::NextStep(Buffer& weights) {
   if (stop_.stop_requested()) return absl::CancelledError("the worker is stopping");
+  if (on_minibatch_) on_minibatch_();
   ASSIGN_OR_RETURN(const Batch batch, Timed(data_seconds_, [&] { return feeder_->Next(); }));
   return Network::Step{.batch = batch.size,
                        .features = batch.features,

@@ -24,7 +24,8 @@ class Replica {
  public:
   // The arguments must outlive the replica. It takes device memory only as it needs it.
   Replica(const v1::Job& job, const v1::Graph& graph, const std::vector<const Dataset*>& datasets,
-          Device& device, BufferCache& cache, std::stop_token stop = {});
+          Device& device, BufferCache& cache, std::stop_token stop = {},
+          std::function<void()> on_minibatch = {});
 
   // Fails if one operation of training exceeds the cache's budget, and names a batch that fits.
   absl::Status CheckFits();
@@ -73,6 +74,7 @@ class Replica {
   Device& device_;
   BufferCache& cache_;
   std::stop_token stop_;
+  const std::function<void()> on_minibatch_;
   std::map<const Dataset*, std::unique_ptr<Feeder>> feeders_;
   Feeder* feeder_ = nullptr;  // The one that was prepared.
   Network network_;

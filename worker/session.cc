@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <thread>
 
@@ -18,6 +19,7 @@
 #include "worker/lanes.h"
 #include "worker/pusher.h"
 #include "worker/replica.h"
+#include "worker/stall_watch.h"
 #include "worker/team.h"
 #include "worker/weight_receiver.h"
 
@@ -205,8 +207,15 @@ class Session {
     WeightReceiver weights({seat_.shards().begin(), seat_.shards().end()},
                            *hardware_.devices.front(),
                            PushCodec(workload.job.training()).remembers());
+    // A stuck device can hold the engine's end up too, which gets the time of the latest lease.
+    v1::Lease limits;
+    std::optional<StallWatch::Working> ending;
     const std::unique_ptr<Engine> engine = MakeEngine(workload);
-    const absl::Cleanup wake_engine = [&] { weights.Abandon(); };
+    engine->WatchWith(watch_);
+    const absl::Cleanup wake_engine = [&] {
+      weights.Abandon();
+      ending.emplace(&watch_, limits, nullptr);
+    };
     std::vector<std::jthread> readers;
     readers.reserve(followers_.size());
     for (int shard = 1; shard < seat_.shards_size(); ++shard) {
@@ -216,6 +225,8 @@ class Session {
     for (v1::ServerMessage message; leader_.Receive(message); message.Clear()) {
       for (const v1::Lease& lease : message.leases()) RETURN_IF_ERROR(CheckLease(lease, workload));
       if (!message.leases().empty()) {
+        limits.set_warn_seconds(message.leases(0).warn_seconds());
+        limits.set_hang_seconds(message.leases(0).hang_seconds());
         if (message.leases(0).version() > 0) memory_.run = seat_.run();
         const auto& arriving = weights.Expect(message.leases(0).version());
         engine->Submit({std::make_move_iterator(message.mutable_leases()->begin()),
@@ -256,6 +267,7 @@ class Session {
   }
 
   void Push(const absl::StatusOr<LeaseResult>& result) {
+    const StallWatch::Waiting waiting(watch_);
     const std::lock_guard lock(push_mutex_);
     if (!failure_.ok()) return;
     if (result.ok()) return pusher_->Push(*result);
@@ -283,6 +295,8 @@ class Session {
   // Guarded by push_mutex_ while there are other threads.
   std::unique_ptr<Pusher> pusher_;
   absl::Status failure_;
+  StallWatch watch_{
+      {[this](const v1::ClientMessage& news) { leader_.Send(news, {}); }, options_.on_hang}};
 };
 
 }  // namespace

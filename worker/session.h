@@ -26,6 +26,8 @@ struct WorkerOptions {
   DialOptions dial = {};  // For the followers.
   // Tell the server why the job cannot be taken on, unless the two have one log.
   bool explain_leaving = true;
+  // See StallWatch.
+  std::function<void(const std::string&)> on_hang = {};
 };
 
 // What a worker keeps from one session to the next.

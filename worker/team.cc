@@ -28,7 +28,7 @@ class Team::Member {
         device_(*team.hardware_.devices[rank]),
         cache_(device_, team.hardware_.cache),
         replica_(team.workload_.job, team.workload_.graph, team.workload_.datasets(), device_,
-                 cache_, team.stop_.get_token()),
+                 cache_, team.stop_.get_token(), [&team] { team.NoteProgress(); }),
         weights_(cache_, size_ * sizeof(float)) {}
 
   absl::Status Serve() {
@@ -49,6 +49,8 @@ class Team::Member {
   }
 
   absl::Status Execute(Task& task, const Instruction& instruction) {
+    const StallWatch::Working working(team_.watch(), task.leases[instruction.lease],
+                                      task.weights.get());
     Buffer& buffer = BufferAt(instruction.buffer);
     switch (instruction.kind) {
       case Instruction::Kind::kBroadcast:
