@@ -2,6 +2,8 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstdlib>
+#include <string>
 
 #include "cli/command.h"
 #include "cli/credential_flags.h"
@@ -32,6 +34,12 @@ struct Flags {
   bool supervised = false;
 };
 
+// Without any clean-up, which would wait for the thread that hangs.
+void EndAsHung(const std::string& message) {
+  spdlog::error("{}", message);
+  std::_Exit(kExitHung);
+}
+
 absl::Status Run(const Flags& flags) {
   if (flags.server.address.empty() == flags.server.address_file.empty()) {
     return BadInput("give either --server HOST:PORT or --server-file FILE");
@@ -58,7 +66,7 @@ absl::Status Run(const Flags& flags) {
   absl::Status status = RunWorker(
       {flags.server, std::chrono::duration<double>(flags.connect_timeout), dial}, hardware,
       {flags.name.empty() ? absl::StrCat(HostName(), ":", getpid()) : flags.name, flags.data_root,
-       share.on_failure, stop.get_token(), dial, /*explain_leaving=*/!flags.supervised});
+       share.on_failure, stop.get_token(), dial, /*explain_leaving=*/!flags.supervised, EndAsHung});
   if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();
   if (absl::IsAborted(status) && !failed_here) return WithExitCode(status, flags.job_over_code);
   if (absl::IsDeadlineExceeded(status) && !failed_here)
