@@ -26,6 +26,7 @@ from accrual._messages import (
 )
 from accrual._settings import Settings
 from accrual._stream import End, Stream
+from accrual._watchdog import Watchdog
 from accrual.errors import JobFailedError, RefusedError
 
 _HEARTBEATS_IN_LEASE = 5
@@ -61,6 +62,7 @@ class Session:
         self._first_chunk: Chunk | None = None
         self._version = -1
         self._pulled = True
+        self._watchdog = Watchdog(lambda message: self._streams[0].send(message))
         self.job = Job()
         self.seat = Seat()
         self.model_file: list[bytes] = []
@@ -98,7 +100,8 @@ class Session:
                 self._version, self._pulled = message.leases[0].version, False
                 self._first_chunk = message.weights if message.HasField("weights") else None
             for lease in message.leases:
-                yield lease, arrival
+                with self._watchdog.over(lease):
+                    yield lease, arrival
 
     def weights(self) -> Tensor:
         """Those of the latest lease. The next version overwrites them."""
@@ -127,7 +130,8 @@ class Session:
                 stream.send(message)
 
     def check(self) -> None:
-        """Raises as a call that waits does, if the session is over."""
+        """Raises as a call that waits does, if the session is over. It counts as progress."""
+        self._watchdog.progress()
         if not self._ends:
             return
         shard, end = self._ends[0]
@@ -154,11 +158,13 @@ class Session:
 
     def fall_silent(self) -> None:
         """Lets the leases expire, in case the session is not closed soon."""
+        self._watchdog.close()
         for stream in self._streams:
             stream.set_heartbeat(None)
 
     def close(self, failure: str = "") -> None:
         """Hands all work back. A failure counts towards the job's giving up on that work."""
+        self._watchdog.close()
         if failure and self._streams:
             self._streams[0].send(ClientMessage(failure=failure))
         for shard, stream in enumerate(self._streams):
@@ -192,5 +198,6 @@ class Session:
     def _next(self, shard: int) -> tuple[float, ServerMessage]:
         while True:
             self.check()
-            if entry := self._inboxes[shard].get():
-                return entry
+            with self._watchdog.waiting():
+                if entry := self._inboxes[shard].get():
+                    return entry
