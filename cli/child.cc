@@ -14,6 +14,7 @@
 #include <cstdlib>
 
 #include "cli/exit_code.h"
+#include "common/status.h"
 #include "common/text.h"
 
 namespace accrual {
@@ -31,7 +32,9 @@ absl::StatusOr<Child> Child::Start(const std::vector<std::string>& arguments, in
 // The parent has one thread, so the child may allocate.
 absl::StatusOr<Child> Child::StartCommand(const std::vector<std::string>& command,
                                           const Variables& variables, int pipe_as) {
+  ASSIGN_OR_RETURN(auto errors, ErrorOutput::Open());
   absl::StatusOr<Child> child = Fork(command, pipe_as, [&](char** argv) {
+    dup2(errors.second.get(), STDERR_FILENO);
     for (const auto& [name, value] : variables) {
       value.empty() ? unsetenv(name.c_str()) : setenv(name.c_str(), value.c_str(), /*replace=*/1);
     }
@@ -41,6 +44,7 @@ absl::StatusOr<Child> Child::StartCommand(const std::vector<std::string>& comman
     _exit(kExitBadInput);
   });
   if (!child.ok()) return child;
+  child->errors_ = std::move(errors.first);
   // The program may close the pipe, or leave it to its children. So it serves only before
   // Linux 5.3.
   constexpr int kPidfdOpen = 434;
@@ -95,6 +99,7 @@ std::vector<std::string> Child::ReadLines() {
   } else {
     if (!partial_line_.empty()) partial_line_ += '\n';
     Reap();
+    errors_.PassOn();
   }
   std::vector<std::string> lines = absl::StrSplit(partial_line_, '\n');
   partial_line_ = lines.back();

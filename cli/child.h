@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/error_output.h"
 #include "common/files.h"
 
 namespace accrual {
@@ -38,6 +39,9 @@ class Child {
   // Call it when pipe() is readable.
   std::vector<std::string> ReadLines();
 
+  // Of a command. It may outlast the child, in the hands of the child's own children.
+  ErrorOutput& errors() { return errors_; }
+
   bool running() const { return pipe_.valid(); }
   // Once it has ended: its exit code, or minus the signal that killed it.
   int result() const { return result_; }
@@ -50,6 +54,7 @@ class Child {
 
   pid_t pid_;
   FileDescriptor pipe_;
+  ErrorOutput errors_;
   std::string partial_line_;
   int result_ = 0;
 };

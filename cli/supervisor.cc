@@ -18,6 +18,7 @@
 #include <set>
 
 #include "cli/child.h"
+#include "cli/error_output.h"
 #include "cli/exit_code.h"
 #include "cli/server_news.h"
 #include "cli/signals.h"
@@ -53,8 +54,21 @@ absl::StatusOr<ReservedPort> ReservePort() {
 }
 
 std::string DescribeEnd(const Child& child) {
+  if (child.result() == kExitHung) return "hung";
   return child.result() < 0 ? absl::StrCat("was killed (", strsignal(-child.result()), ")")
                             : absl::StrCat("exited with code ", child.result());
+}
+
+// By its own choice. A shell gives 128 and more for a command that a signal has killed.
+bool Failed(const Child& child) {
+  const int code = child.result();
+  return code > 0 && code <= 128 && code != kExitHung && code != kExitInterrupted;
+}
+
+// For the end of a message, where the user looks first.
+std::string Cause(Child& child) {
+  const std::string words = Failed(child) ? LastWords(child.errors().tail()) : "";
+  return words.empty() ? "" : ": " + words;
 }
 
 absl::Status EndedEarly() {
@@ -75,10 +89,7 @@ class Supervisor {
       std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0}};
       for (const Member& member : members_)
         watched.push_back({member.child.pipe().get(), POLLIN, 0});
-      const int timeout = stop_ ? kCheckpointGraceMs : -1;
-      if (TEMP_FAILURE_RETRY(poll(watched.data(), watched.size(), timeout)) == 0) {
-        leader().Signal(SIGKILL);
-      }
+      if (!Await(watched, stop_ ? kCheckpointGraceMs : -1)) leader().Signal(SIGKILL);
       // First, since Ctrl-C reaches the children too, and they are not to be restarted.
       if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) OnSignal();
       if (watched[1].revents != 0) OnNews();
@@ -106,13 +117,38 @@ class Supervisor {
 
   Child& leader() { return members_.front().child; }
   bool IsServer(size_t index) const { return index < addresses_.size(); }
+  bool IsCommand(size_t index) const { return !IsServer(index) && !crew_.command.empty(); }
 
   bool AnyWorkerRuns() const {
     return std::ranges::any_of(members_ | std::views::drop(addresses_.size()),
                                [](const Member& member) { return member.child.running(); });
   }
 
-  // It keeps its standard error, for tracebacks and progress bars.
+  // As poll, and passes the commands' standard error on meanwhile. Returns false after the timeout.
+  bool Await(std::vector<pollfd>& watched, int timeout_ms) {
+    const auto began = std::chrono::steady_clock::now();
+    const auto ready = [](const pollfd& each) { return each.revents != 0; };
+    for (int left = timeout_ms;;) {
+      std::vector<pollfd> all = watched;
+      std::vector<ErrorOutput*> outputs;
+      for (Member& member : members_) {
+        if (!member.child.errors().descriptor().valid()) continue;
+        outputs.push_back(&member.child.errors());
+        all.push_back({outputs.back()->descriptor().get(), POLLIN, 0});
+      }
+      TEMP_FAILURE_RETRY(poll(all.data(), all.size(), left));
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        if (ready(all[watched.size() + i])) outputs[i]->PassOn();
+      }
+      std::copy_n(all.begin(), watched.size(), watched.begin());
+      if (std::ranges::any_of(watched, ready)) return true;
+      if (timeout_ms < 0) continue;
+      const auto waited = std::chrono::steady_clock::now() - began;
+      left = timeout_ms - static_cast<int>(waited / std::chrono::milliseconds(1));
+      if (left <= 0) return false;
+    }
+  }
+
   absl::StatusOr<Child> StartCommand(size_t rank) const {
     Child::Variables variables = {{"ACCRUAL_SERVER", addresses_[0]},
                                   {"LOCAL_RANK", absl::StrCat(rank)}};
@@ -167,6 +203,7 @@ class Supervisor {
   void OnNews() {
     for (const std::string& line : leader().ReadLines()) {
       if (line == kStartedNews) started_ = true;
+      if (line == kWorkingNews) working_ = true;
       if (line == kFinishedNews) finished_ = true;
       if (line.starts_with(kMonitorNews)) monitor_ = line.substr(kMonitorNews.size());
       if (std::string_view rest = line; absl::ConsumePrefix(&rest, kListeningNews)) {
@@ -199,14 +236,21 @@ class Supervisor {
       if (!started_ && !crew_.command.empty() && !finished_) Stop(EndedEarly());
       return;
     }
-    if (finished_) {
+    // One that hung has yet to get the model, and to do what its program does with it.
+    if (finished_ && child.result() != kExitHung) {
       if (IsServer(index)) return;
-      return afterwards_.Update(absl::InternalError(
-          absl::StrCat("the job has finished, but then a worker ", DescribeEnd(child))));
+      return afterwards_.Update(absl::InternalError(absl::StrCat(
+          "the job has finished, but then a worker ", DescribeEnd(child), Cause(child))));
     }
     // The job and its data were good for the worker that this one replaced, but its GPU may not be.
     if (child.result() == kExitBadInput && (IsServer(index) || members_[index].restarts == 0)) {
-      return Stop(StatusOfExitCode(kExitBadInput));
+      if (!IsCommand(index)) return Stop(StatusOfExitCode(kExitBadInput));
+      return Stop(BadInput("a worker ", DescribeEnd(child), Cause(child)));
+    }
+    // Nothing shows that the program can work, and it would only fail in the same way again.
+    if (IsCommand(index) && !working_ && Failed(child)) {
+      return Stop(absl::InternalError(
+          absl::StrCat("a worker ", DescribeEnd(child), " before it had any work", Cause(child))));
     }
     Replace(index);
   }
@@ -220,7 +264,7 @@ class Supervisor {
     if (member.restarts++ == crew_.max_restarts) {
       absl::StrAppend(&news, " after ", crew_.max_restarts, " restarts");
       if (IsServer(index) || !started_ || !AnyWorkerRuns()) {
-        return Stop(absl::InternalError(news + "; see --max-restarts"));
+        return Stop(absl::InternalError(news + " (see --max-restarts)" + Cause(member.child)));
       }
       return spdlog::warn("{}; the others go on", news);
     }
@@ -235,8 +279,8 @@ class Supervisor {
     for (const Member& member : members_) member.child.Signal(SIGTERM);
     for (Member& member : members_) {
       while (member.child.running()) {
-        pollfd watched = {member.child.pipe().get(), POLLIN, 0};
-        if (TEMP_FAILURE_RETRY(poll(&watched, 1, kGraceMs)) == 0) return;
+        std::vector<pollfd> watched = {{member.child.pipe().get(), POLLIN, 0}};
+        if (!Await(watched, kGraceMs)) return;
         Relay(member.child);
       }
     }
@@ -264,6 +308,7 @@ class Supervisor {
   std::string folder_;
   std::string monitor_ = crew_.monitor;
   bool started_ = false;
+  bool working_ = false;
   bool finished_ = false;
   absl::Status afterwards_;  // Of the user's programs, once the job has finished.
   std::set<std::string> lines_shown_;
