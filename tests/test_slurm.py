@@ -163,6 +163,17 @@ def test_a_job_is_secured_and_outlives_a_worker(slurm, submit, out, expected):
     assert not private.exists()
 
 
+def test_a_worker_that_hung_is_started_again(submit, out, expected):
+    once = "mkdir hung$SLURM_PROCID 2>/dev/null && exit 62; exec accrual worker"
+    assert submit(worker=["bash", "-c", once]).finish().count("hung; starting another") == 2
+    assert model_bytes(out) == model_bytes(expected)
+
+
+def test_a_worker_that_always_hangs_is_given_up(submit):
+    job = submit(worker=["bash", "-c", "exit 62"], ACCRUAL_MAX_RESTARTS=2)
+    assert job.finish("FAILED", 1).count("hung; starting another") == 2 * 2
+
+
 def test_the_defaults_train_the_same_model(submit, out, expected):
     log = submit(ACCRUAL_LANES="", ACCRUAL_LINGER="", ACCRUAL_MIN_WORKERS=2).finish()
     assert re.search(r"listening on \S+ with TLS", log)

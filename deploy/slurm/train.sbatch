@@ -91,6 +91,25 @@ gpus_of_task() {
   printf '%s\n' "${gpus[@]:first:end > first ? end - first : 1}"
 }
 
+# Runs a worker's command, and again whenever it has ended itself because its work hung.
+# shellcheck disable=SC2329  # It runs in the tasks.
+run_worker() {
+  local code restarts=0
+  # Slurm signals the command too, and would kill it if this process ended first.
+  trap : TERM USR1 USR2
+  # Like srun, it also finds a command in the current folder.
+  if [[ -z $(type -P -- "$1") && -f $1 ]]; then set -- "./$1" "${@:2}"; fi
+  while true; do
+    code=0
+    command -- "$@" || code=$?
+    # The address is gone once the server is.
+    if ((code != 62 || restarts++ >= ${ACCRUAL_MAX_RESTARTS:-3})) || [[ ! -e $ACCRUAL_SERVER_FILE ]]; then
+      return "$code"
+    fi
+    say "a worker of task $SLURM_PROCID hung; starting another"
+  done
+}
+
 # Takes the number of visible GPUs and a native worker's command, which by itself would use one.
 # shellcheck disable=SC2329  # It runs in the tasks.
 run_team() {
@@ -106,7 +125,7 @@ run_team() {
     previous=$word
   done
   if [[ ${ACCRUAL_DEVICE:-auto} =~ ^(auto|cuda)$ ]]; then export ACCRUAL_DEVICE=$team; fi
-  exec "${words[@]}"
+  run_worker "${words[@]}"
 }
 
 # Runs the command once for each visible GPU, and returns the code of the last one that fails.
@@ -116,7 +135,7 @@ run_on_each_gpu() {
   # Slurm signals the commands too, and would kill them if this process ended first.
   trap : TERM
   for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do
-    CUDA_VISIBLE_DEVICES=$gpu "$@" &
+    CUDA_VISIBLE_DEVICES=$gpu run_worker "$@" &
     pids+=($!)
   done
   # A signal that interrupts `wait` can lose the code. Only now, or the commands would ignore it too.
@@ -131,18 +150,18 @@ run_on_each_gpu() {
 run_task() {
   local bound=$1 external=$2 gpus
   shift 2
-  # Like srun, it also finds a command in the current folder.
-  if [[ -z $(type -P -- "$1") && -f $1 ]]; then set -- "./$1" "${@:2}"; fi
   if [[ -z ${CUDA_VISIBLE_DEVICES:-} ]]; then
     say "warning: Slurm gave task $SLURM_PROCID no GPU; ask for GPUs with --gres, also under --exclusive"
-    exec "$@"
+    run_worker "$@"
+    return
   fi
   mapfile -t gpus < <(gpus_of_task "$bound")
   CUDA_VISIBLE_DEVICES=$(IFS=, && echo "${gpus[*]}")
   say "task $SLURM_PROCID on $SLURMD_NODENAME has CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES"
-  if ((${#gpus[@]} == 1)); then exec "$@"; fi
-  # The Python client drives one GPU, and MIG instances cannot form a team.
-  if $external || [[ $CUDA_VISIBLE_DEVICES == *MIG-* ]]; then
+  if ((${#gpus[@]} == 1)); then
+    run_worker "$@"
+  elif $external || [[ $CUDA_VISIBLE_DEVICES == *MIG-* ]]; then
+    # The Python client drives one GPU, and MIG instances cannot form a team.
     run_on_each_gpu "$@"
   else
     run_team "${#gpus[@]}" "$@"
@@ -175,8 +194,7 @@ plan_gpus() {
   fi
   # Any other job is refused with this setting, before its data is read.
   if accrual check --set model.external=true -- "$job" &>/dev/null; then external=true; fi
-  # Slurm has copied this script only to the first node.
-  functions=$(declare -f say gpus_of_task run_team run_on_each_gpu run_task)
+  functions=$(declare -f say run_worker gpus_of_task run_team run_on_each_gpu run_task)
   launcher=(bash -c "$functions"$'\nrun_task "$@"' train.sbatch "$bound" "$external")
 }
 
@@ -241,9 +259,10 @@ id=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK
 # of srun do not inherit --cpus-per-task.
 srun_flags=(--kill-on-bad-exit=0 --wait=0 --mpi=none --export=ALL
   ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"})
-launcher=()
+# Slurm has copied this script only to the first node.
+launcher=(bash -c "$(declare -f say run_worker)"$'\nrun_worker "$@"' train.sbatch)
 plan_gpus "$@"
-set -- ${launcher[@]+"${launcher[@]}"} "$@"
+set -- "${launcher[@]}" "$@"
 
 signal='' workers=''
 trap 'signal=${signal:-USR1}' USR1
@@ -285,6 +304,7 @@ wait "$server" || code=$?
 # The server had not begun to catch SIGTERM.
 if ((code == 128 + 15)); then code=75; fi
 
+rm -f "$private/address"
 stop_workers "$code"
 rm -rf "$private"
 if ((code == 75)); then after_interruption; fi
