@@ -3,7 +3,7 @@
 set -euo pipefail
 
 packages=(buildah chromium chromium-driver fonts-dejavu-core iproute2 munge openssl
-  slurm-client slurmctld slurmd)
+  slurm-client slurmctld slurmd strace)
 if dpkg -s "${packages[@]}" &>/dev/null; then exit 0; fi
 
 # The tests start their own Slurm, so the packages must start no service.
