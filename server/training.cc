@@ -291,7 +291,8 @@ void Training::Send(const std::vector<Grant>& grants) {
   const int64_t version = model_.served_version() + (uncompressed ? kUncompressed : 0);
   std::map<WorkerId, v1::ServerMessage> messages;
   for (const Grant& grant : grants) {
-    v1::Lease& lease = *messages[grant.worker].add_leases() = scheduler_.Describe(grant);
+    v1::Lease& lease = *messages[grant.worker].add_leases() =
+        context_.hangs.Watch(grant, scheduler_.Describe(grant));
     lease.set_version(version);
     if (kind != v1::Lease::SCORE || !validation_) continue;
     lease.mutable_outputs()->Assign(validation_->outputs().begin(), validation_->outputs().end());
