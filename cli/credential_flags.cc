@@ -11,10 +11,12 @@
 #include <cerrno>
 #include <cstdlib>
 
+#include "cli/own_token.h"
 #include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/tls.h"
+#include "common/token_tls.h"
 
 namespace accrual {
 namespace {
@@ -88,11 +90,51 @@ absl::StatusOr<Credentials> Load(const CredentialFlags& flags) {
   Credentials credentials{.server_name = flags.server_name};
   ASSIGN_OR_RETURN(credentials.token, LoadToken(flags));
   RETURN_IF_ERROR(LoadIdentity(flags, credentials));
+  credentials.client_certificate = credentials.certificate;
+  credentials.client_key = credentials.key;
   ASSIGN_OR_RETURN(credentials.server_authority,
                    Annotate(LoadAuthority(flags.server_authority), "--tls-ca"));
   ASSIGN_OR_RETURN(credentials.client_authority,
                    Annotate(LoadAuthority(flags.client_authority), "--tls-client-ca"));
   return credentials;
+}
+
+absl::StatusOr<Credentials> LoadForDialling(const CredentialFlags& flags) {
+  if (flags.server_authority.empty() && !(flags.certificate.empty() && flags.server_name.empty())) {
+    return BadInput("TLS needs --tls-ca, with the authority that signed the server's certificate");
+  }
+  return Load(flags);
+}
+
+struct OwnToken {
+  std::string text;
+  std::filesystem::path path;
+};
+
+absl::StatusOr<OwnToken> LoadOwnToken() {
+  ASSIGN_OR_RETURN(const std::filesystem::path path, EnsureOwnToken());
+  ASSIGN_OR_RETURN(const std::string text, ReadText(path));
+  const absl::StatusOr<std::string> token = CheckToken(text);
+  if (!token.ok()) return BadInput(path.string(), ": holds no token; remove it to get a new one");
+  return OwnToken{*token, path};
+}
+
+absl::StatusOr<Credentials> FromOwnToken() {
+  const absl::StatusOr<OwnToken> own = LoadOwnToken();
+  if (!own.ok()) {
+    return BadInput(own.status().message(),
+                    ", or give the job's token with --token-file or ACCRUAL_TOKEN");
+  }
+  ASSIGN_OR_RETURN(Credentials credentials, CredentialsFromToken(own->text));
+  credentials.own_token_file = own->path;
+  return credentials;
+}
+
+// For the user's certificates without a token. With these the user's own token never travels.
+void ProveOwnToken(const Credentials& own, Credentials& credentials) {
+  credentials.client_certificate = own.client_certificate;
+  credentials.client_key = own.client_key;
+  credentials.own_token_file = own.own_token_file;
 }
 
 }  // namespace
@@ -102,12 +144,18 @@ void CredentialFlags::AddTokenTo(CLI::App& app) {
   app.add_option("--token")->group("")->check([](const std::string&) {
     return "other users can read a command line, so use --token-file or ACCRUAL_TOKEN";
   });
-  app.add_option("--token-file", token_file, "The job's secret (default: $ACCRUAL_TOKEN)")
+  app.add_option("--token-file", token_file,
+                 "The job's secret (default: $ACCRUAL_TOKEN, or ~/.config/accrual/token)")
       ->type_name("FILE");
+}
+
+void CredentialFlags::AddInsecureTo(CLI::App& app) {
+  app.add_flag("--insecure", insecure, "Speaks plain text, and needs no token");
 }
 
 void CredentialFlags::AddClientTo(CLI::App& app) {
   AddTokenTo(app);
+  AddInsecureTo(app);
   app.add_option("--tls-ca", server_authority, "Dials with TLS, and trusts these authorities")
       ->type_name("FILE");
   app.add_option("--tls-server-name", server_name,
@@ -134,11 +182,25 @@ absl::StatusOr<std::string> LoadToken(const CredentialFlags& flags) {
   return Annotate(CheckToken(token), kTokenVariable);
 }
 
+absl::StatusOr<std::string> OwnOrRandomToken(const CredentialFlags& flags) {
+  if (flags.insecure) return RandomToken();
+  const absl::StatusOr<OwnToken> own = LoadOwnToken();
+  return own.ok() ? own->text : RandomToken();
+}
+
 absl::StatusOr<Credentials> LoadClientCredentials(const CredentialFlags& flags) {
-  if (flags.server_authority.empty() && !(flags.certificate.empty() && flags.server_name.empty())) {
-    return BadInput("TLS needs --tls-ca, with the authority that signed the server's certificate");
+  ASSIGN_OR_RETURN(Credentials given, LoadForDialling(flags));
+  if (flags.insecure) return given;
+  if (given.server_authority.empty()) {
+    return given.token.empty() ? FromOwnToken() : CredentialsFromToken(given.token);
   }
-  return Load(flags);
+  if (given.token.empty() && given.client_certificate.empty()) {
+    // Only some servers ask for it.
+    if (const absl::StatusOr<Credentials> own = FromOwnToken(); own.ok()) {
+      ProveOwnToken(*own, given);
+    }
+  }
+  return given;
 }
 
 absl::StatusOr<Credentials> LoadServerCredentials(const CredentialFlags& flags, bool follower) {
@@ -146,7 +208,18 @@ absl::StatusOr<Credentials> LoadServerCredentials(const CredentialFlags& flags, 
       !(flags.server_authority.empty() && flags.client_authority.empty())) {
     return BadInput("a server needs --tls-cert and --tls-key to speak TLS");
   }
-  return follower ? LoadClientCredentials(flags) : Load(flags);
+  return follower ? LoadForDialling(flags) : Load(flags);
+}
+
+absl::StatusOr<Credentials> CompleteServerCredentials(Credentials given) {
+  if (given.certificate.empty()) {
+    return given.token.empty() ? FromOwnToken() : CredentialsFromToken(given.token);
+  }
+  if (given.GuardsEntry()) return given;
+  ASSIGN_OR_RETURN(const Credentials own, FromOwnToken());
+  given.client_authority = own.client_authority;
+  ProveOwnToken(own, given);
+  return given;
 }
 
 }  // namespace accrual

@@ -48,6 +48,9 @@ std::string FormatWorkers(const v1::JobStatus& status) {
 
 std::string ToText(const v1::JobStatus& status) {
   std::string text = absl::StrCat(Printable(status.name()), ": ", Printable(status.state()), "\n");
+  if (!status.monitor().empty()) {
+    absl::StrAppend(&text, "live page: ", Printable(status.monitor()), "\n");
+  }
   if (status.shard() > 0) {
     return absl::StrCat(text, "shard ", status.shard(), " of ", status.shards(), ", at update ",
                         FormatCount(status.updates()), "; shard 0 knows the rest\n");

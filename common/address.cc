@@ -1,6 +1,8 @@
 #include "common/address.h"
 
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/in.h>
 
@@ -41,6 +43,17 @@ bool SocketAddress::IsLoopback() const {
   const in6_addr& address = reinterpret_cast<const sockaddr_in6*>(&storage)->sin6_addr;
   return IN6_IS_ADDR_LOOPBACK(&address) ||
          (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == IN_LOOPBACKNET);
+}
+
+bool IsLoopbackHost(const std::string& bare_host) {
+  SocketAddress address;
+  const bool ipv6 = absl::StrContains(bare_host, ':');
+  address.storage.ss_family = ipv6 ? AF_INET6 : AF_INET;
+  void* number = &reinterpret_cast<sockaddr_in*>(&address.storage)->sin_addr;
+  if (ipv6) number = &reinterpret_cast<sockaddr_in6*>(&address.storage)->sin6_addr;
+  return absl::EqualsIgnoreCase(bare_host, "localhost") ||
+         (inet_pton(address.storage.ss_family, bare_host.c_str(), number) == 1 &&
+          address.IsLoopback());
 }
 
 absl::StatusOr<std::vector<SocketAddress>> Resolve(const Address& address) {

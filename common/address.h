@@ -29,6 +29,9 @@ struct SocketAddress {
   bool IsLoopback() const;
 };
 
+// Whether it is `localhost` or a number of the loopback network. No name is looked up.
+bool IsLoopbackHost(const std::string& bare_host);
+
 // kUnavailable for a name that is unknown, since it may be known later.
 absl::StatusOr<std::vector<SocketAddress>> Resolve(const Address& address);
 

@@ -12,6 +12,7 @@
 #include "common/files.h"
 #include "common/status.h"
 #include "common/tls.h"
+#include "common/token_tls.h"
 
 namespace accrual {
 namespace {
@@ -22,7 +23,8 @@ using Context = std::unique_ptr<SSL_CTX, FreeWith<SSL_CTX_free>>;
 struct Handshake {
   bool plaintext = false;  // The answer was not TLS.
   bool saw_certificate = false;
-  int64_t verdict = X509_V_OK;  // On the server's certificate.
+  bool from_some_token = false;  // The server's certificate.
+  int64_t verdict = X509_V_OK;   // On the server's certificate.
   bool asked_for_certificate = false;
   bool hung_up = false;  // Before its first frame, which a gRPC server sends unasked.
 };
@@ -48,9 +50,9 @@ absl::StatusOr<Context> MakeContext(const Credentials& credentials) {
   for (const Certificate& authority : authorities) {
     X509_STORE_add_cert(SSL_CTX_get_cert_store(context.get()), authority.get());
   }
-  if (credentials.certificate.empty()) return context;
-  ASSIGN_OR_RETURN(const auto chain, ParseCertificates(credentials.certificate));
-  ASSIGN_OR_RETURN(const PrivateKey key, ParseKey(credentials.key));
+  if (credentials.client_certificate.empty()) return context;
+  ASSIGN_OR_RETURN(const auto chain, ParseCertificates(credentials.client_certificate));
+  ASSIGN_OR_RETURN(const PrivateKey key, ParseKey(credentials.client_key));
   SSL_CTX_use_certificate(context.get(), chain.front().get());
   SSL_CTX_use_PrivateKey(context.get(), key.get());
   for (size_t i = 1; i < chain.size(); ++i) SSL_CTX_add1_chain_cert(context.get(), chain[i].get());
@@ -96,8 +98,10 @@ Handshake Shake(SSL_CTX& context, const FileDescriptor& link, const std::string&
   if (char first = 0; outcome == 1) outcome = SSL_read(ssl.get(), &first, 1);
   result.hung_up = outcome != 1 && SSL_get_error(ssl.get(), outcome) != SSL_ERROR_WANT_READ;
   result.plaintext = ERR_GET_REASON(ERR_peek_error()) == SSL_R_WRONG_VERSION_NUMBER;
-  X509* certificate = SSL_get0_peer_certificate(ssl.get());
+  // The chain is there even if it was refused.
+  X509* certificate = sk_X509_value(SSL_get_peer_cert_chain(ssl.get()), 0);
   result.saw_certificate = certificate != nullptr;
+  result.from_some_token = certificate != nullptr && IsFromSomeToken(*certificate);
   result.verdict = SSL_get_verify_result(ssl.get());
   if (result.verdict == X509_V_OK && certificate != nullptr && !GrpcFindsName(*certificate, name)) {
     result.verdict = X509_V_ERR_HOSTNAME_MISMATCH;
@@ -120,21 +124,42 @@ absl::Status Distrust(int64_t verdict, const std::string& name) {
   }
 }
 
+std::string OtherToken(const Credentials& credentials) {
+  const std::string remedy = "; give the job's with --token-file or ACCRUAL_TOKEN";
+  if (credentials.own_token_file.empty()) return "the token is wrong" + remedy;
+  return absl::StrCat("its token is not this user's own, ", credentials.own_token_file, remedy,
+                      ". For a tunnel or a container, copy that file from where the server runs");
+}
+
+absl::Status JudgeByToken(const Handshake& handshake, const Credentials& credentials) {
+  if (handshake.plaintext) {
+    return BadInput("it does not speak TLS; start it without --insecure, or give that here too");
+  }
+  if (handshake.verdict == X509_V_OK) return absl::OkStatus();
+  if (handshake.from_some_token) return BadInput(OtherToken(credentials));
+  return BadInput("it has a certificate of its own; give --tls-ca the authority that signed it");
+}
+
 absl::Status Judge(const Handshake& handshake, const Credentials& credentials,
                    const std::string& name) {
+  if (credentials.from_token) return JudgeByToken(handshake, credentials);
   if (credentials.server_authority.empty()) {
     if (!handshake.saw_certificate) return absl::OkStatus();
+    if (handshake.from_some_token) return BadInput("it speaks only TLS; leave out --insecure here");
     return BadInput("it speaks only TLS; give --tls-ca the authority that signed its certificate");
   }
-  if (handshake.plaintext) {
-    return BadInput("it does not speak TLS; start it with --tls-cert, or leave out --tls-ca here");
+  if (handshake.plaintext) return BadInput("it does not speak TLS; start it with --tls-cert");
+  if (handshake.verdict != X509_V_OK) {
+    if (!handshake.from_some_token) return Distrust(handshake.verdict, name);
+    return BadInput("its certificate comes from a token; give the job's, and leave out --tls-ca");
   }
-  if (handshake.verdict != X509_V_OK) return Distrust(handshake.verdict, name);
   if (!handshake.asked_for_certificate || !handshake.hung_up) return absl::OkStatus();
-  if (credentials.certificate.empty()) {
-    return BadInput("it demands a client certificate; give --tls-cert and --tls-key");
+  const std::string demand = "it demands a client certificate; give --tls-cert and --tls-key";
+  if (credentials.client_certificate.empty()) return BadInput(demand);
+  if (!credentials.own_token_file.empty()) {
+    return BadInput(demand, ". If it has no --tls-client-ca, ", OtherToken(credentials));
   }
-  ASSIGN_OR_RETURN(const auto chain, ParseCertificates(credentials.certificate));
+  ASSIGN_OR_RETURN(const auto chain, ParseCertificates(credentials.client_certificate));
   RETURN_IF_ERROR(Annotate(CheckDates(*chain.front(), absl::Now()), "it refuses --tls-cert"));
   return BadInput("it refuses --tls-cert; use a client certificate from an authority in the ",
                   "server's --tls-client-ca");

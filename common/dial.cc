@@ -196,8 +196,8 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address,
       "dns:///" + address,
       credentials.server_authority.empty()
           ? grpc::InsecureChannelCredentials()
-          : grpc::SslCredentials(
-                {credentials.server_authority, credentials.key, credentials.certificate}),
+          : grpc::SslCredentials({credentials.server_authority, credentials.client_key,
+                                  credentials.client_certificate}),
       arguments);
 }
 

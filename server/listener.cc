@@ -8,6 +8,7 @@
 #include "common/status.h"
 #include "proto/service.grpc.pb.h"
 #include "server/gate.h"
+#include "server/handshake_log.h"
 #include "server/stream.h"
 
 namespace accrual {
@@ -22,8 +23,11 @@ using RawService = v1::ParameterServer::WithRawCallbackMethod_Work<
 
 class GrpcListener : public Listener, public RawService {
  public:
-  GrpcListener(const StreamOptions& streams, Mailbox<Event>& events)
-      : streams_(streams), events_(events) {}
+  GrpcListener(const ListenOptions& options, Mailbox<Event>& events)
+      : streams_{options.hello_seconds, options.share_memory},
+        page_url_(options.page_url),
+        handshakes_(options.credentials),
+        events_(events) {}
 
   ~GrpcListener() override {
     if (!server_) return;
@@ -68,7 +72,8 @@ class GrpcListener : public Listener, public RawService {
       reactor->Finish(ToGrpc(fault));
       return reactor;
     }
-    events_.Push(event::Asked::Then([reactor, response](const v1::JobStatus& answer) {
+    events_.Push(event::Asked::Then([reactor, response, url = page_url_](v1::JobStatus answer) {
+      answer.set_monitor(url);
       *response = Serialize(answer);
       reactor->Finish(answer.state().empty()
                           ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "it is shutting down")
@@ -79,6 +84,8 @@ class GrpcListener : public Listener, public RawService {
 
  private:
   const StreamOptions streams_;
+  const std::string page_url_;
+  HandshakeLog handshakes_;
   Mailbox<Event>& events_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
@@ -88,8 +95,7 @@ class GrpcListener : public Listener, public RawService {
 
 absl::StatusOr<std::unique_ptr<Listener>> Listen(const ListenOptions& options,
                                                  Mailbox<Event>& events) {
-  auto listener = std::make_unique<GrpcListener>(
-      StreamOptions{options.hello_seconds, options.share_memory}, events);
+  auto listener = std::make_unique<GrpcListener>(options, events);
   const absl::StatusOr<Address> address = CheckCanListen(options.address);
   if (address.ok() && listener->Start(*address, options)) return listener;
   return BadInput("cannot listen on ", options.address.ToString(), ": ",

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <memory>
+#include <string>
 
 #include "common/address.h"
 #include "common/channel.h"
@@ -19,6 +20,7 @@ struct ListenOptions {
   int max_connections = kDefaultMaxConnections;
   bool share_memory = true;
   double hello_seconds = kGreetingSeconds;
+  std::string page_url = {};  // For those who may ask for the status.
 };
 
 // The gRPC side of the server: turns streams and questions into events.

@@ -7,6 +7,7 @@
 #include "common/chunks.h"
 #include "common/dial.h"
 #include "common/testing.h"
+#include "common/token_tls.h"
 
 namespace accrual {
 namespace {
@@ -161,6 +162,23 @@ TEST_F(ListenerTest, OnlyTheWholeTokenOpensAStream) {
     client_ = ValueOf(Dial(address_, {{.token = token}}, {}));
     EXPECT_TRUE(absl::IsInvalidArgument(ClientsEnd())) << token;
   }
+}
+
+TEST_F(ListenerTest, OnlyTheSameTokenMakesCertificatesThatGetIn) {
+  const Credentials server = ValueOf(CredentialsFromToken(credentials_.token));
+  EXPECT_EQ(server.token, "");
+  Mailbox<Event> events;
+  const auto listener = ValueOf(Listen({{"127.0.0.1", 0}, server}, events));
+  const auto dial = [&](const Credentials& credentials) {
+    return Dial(Address{"127.0.0.1", listener->port()}.ToString(), {credentials}, {}).status();
+  };
+  EXPECT_OK(dial(ValueOf(CredentialsFromToken(credentials_.token))));
+  Credentials stranger = ValueOf(CredentialsFromToken("the-token-of-the-jo"));
+  EXPECT_THAT(dial(stranger).message(), HasSubstr("the token is wrong"));
+  stranger.server_authority = server.server_authority;
+  stranger.from_token = false;
+  EXPECT_THAT(dial(stranger).message(), HasSubstr("it refuses --tls-cert"));
+  events.Close();
 }
 
 TEST_F(ListenerTest, AStreamWithoutAHelloIsEnded) {

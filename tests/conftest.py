@@ -1,13 +1,26 @@
 import contextlib
 import fcntl
 import os
+import secrets
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.cluster import Cluster
-from tests.harness import Process, conda_programs, example, fashion, last_line, write_job
+from tests.harness import Process, conda_programs, example, fashion, last_line, sets, write_job
+
+# Without a token, every process would make one in the real home folder.
+os.environ["ACCRUAL_TOKEN"] = secrets.token_hex(32)
+
+
+@pytest.fixture
+def own_token(tmp_path, monkeypatch):
+    """Gives processes no token and a new home folder. Returns the path of the user's own token."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("ACCRUAL_TOKEN")
+    return tmp_path / "home/.config/accrual/token"
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +84,18 @@ def serving(cluster, monkeypatch):
         return servers
 
     return serve
+
+
+@pytest.fixture
+def serve(start, small_job, tmp_path):
+    """Starts a server of the small job. Returns it and its address."""
+
+    def start_server(*args, **options):
+        place = ["--out", tmp_path / "out", "--listen", "127.0.0.1:0"]
+        server = start("server", small_job, *place, *sets("training.slots=4"), *args, **options)
+        return server, server.expect(r"listening on (\S+)")[1]
+
+    return start_server
 
 
 @pytest.fixture

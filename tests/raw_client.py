@@ -1,16 +1,17 @@
 """Sends bytes that no worker would, through Python's own gRPC, and prints what came of each.
 
-It runs in the environment of the cluster tools: raw_client.py ADDRESS TOKEN
+It runs in the environment of the cluster tools: raw_client.py ADDRESS DIR, with the files of
+`accrual credentials DIR`.
 """
 
 import json
 import queue
 import sys
+from pathlib import Path
 
 import grpc
 
-address, token = sys.argv[1:]
-HEADERS = [("authorization", f"Bearer {token}")]
+address, folder = sys.argv[1:]
 SERVICE = "/accrual.v1.ParameterServer/"
 HELLO = bytes([0x0A, 2, 0x08, 3])
 
@@ -18,7 +19,9 @@ HELLO = bytes([0x0A, 2, 0x08, 3])
 def connect():
     """A connection of its own, since a server counts a stream for a moment after its end."""
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    return grpc.insecure_channel(address, options)
+    options += [("grpc.ssl_target_name_override", "accrual")]
+    files = [Path(folder, f"{name}.pem").read_bytes() for name in ("ca", "key", "cert")]
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
 
 
 def outcome(call):
@@ -29,7 +32,7 @@ def outcome(call):
     return "OK"
 
 
-def open_stream(channel, *messages, headers=HEADERS, **options):
+def open_stream(channel, *messages, headers=(), **options):
     """The stream stays open after these messages, so that only the server can end it."""
     outbox = queue.Queue()
     for message in messages:
@@ -50,7 +53,7 @@ def status(request, beside=0, **options):
         for one in held:
             next(one)
         call = channel.unary_unary(SERVICE + "GetStatus")
-        return outcome(lambda: call(request, metadata=HEADERS, **options))
+        return outcome(lambda: call(request, **options))
 
 
 results = {
@@ -62,7 +65,7 @@ results = {
     "oversized": stream(HELLO, bytes((4 << 20) + 1)),
     "oversized status": status(bytes((4 << 20) + 1)),
     "compressed": stream(bytes(64 << 20), compression=grpc.Compression.Gzip),
-    "long header": stream(HELLO, headers=[*HEADERS, ("padding", "x" * 17000)]),
+    "long header": stream(HELLO, headers=[("padding", "x" * 17000)]),
     "16th stream": status(b"", beside=15),
     "17th stream": status(b"", beside=16, timeout=2),
 }

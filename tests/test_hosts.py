@@ -110,6 +110,7 @@ def test_a_server_says_that_its_default_address_is_local(tmp_path, small_job, st
     server.expect(r"only this host can reach it; for others, add --listen '\[::\]:7070'")
 
 
+@pytest.mark.usefixtures("own_token")
 def test_names_may_resolve_late(tmp_path, small_job, start, own_names):
     hosts, inside = own_names
     server = ["server", small_job, "--out", tmp_path / "out", "--peers", "a.test:1,b.test:1"]

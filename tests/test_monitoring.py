@@ -1,6 +1,8 @@
 """Prometheus, TensorBoard and Chromium read what a job shows of itself."""
 
 import contextlib
+import hashlib
+import hmac
 import json
 import os
 import re
@@ -8,6 +10,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 
@@ -18,7 +21,7 @@ from selenium.webdriver.support.select import Select
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.cluster import await_checkpoint, kill, reserve_port
-from tests.harness import ROOT, TIMEOUT, accrual, lines_of, require, sets, summary, train
+from tests.harness import BINARY, ROOT, TIMEOUT, accrual, lines_of, require, sets, summary, train
 
 ENDLESS = sets("training.epochs=1000000")
 MONITOR = ["--monitor", "127.0.0.1:0"]
@@ -52,13 +55,13 @@ class Browser:
         curves = self.driver.execute_script(script, f'svg[aria-label="{title}"] polyline')
         return [np.array([p.split(",") for p in curve.split()], float) for curve in curves]
 
-    def check_clean(self, origin=None):
+    def check_clean(self, origin=None, query=""):
         assert self.driver.get_log("browser") == []
         assert self.texts("img") == []
         assert not re.search("NaN|undefined|Infinity", " ".join(self.texts("b, svg text, .tight")))
         script = "return performance.getEntriesByType('resource').map(e => e.name)"
         loaded = set(self.driver.execute_script(script))
-        assert loaded == ({f"{origin}/page.json"} if origin else set())
+        assert loaded == ({f"{origin}/page.json{query}"} if origin else set())
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +71,9 @@ def driver():
     options.binary_location = shutil.which("chromium")
     for flag in "headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1280,1000":
         options.add_argument("--" + flag)
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.add_argument(
+        "--host-resolver-rules=MAP foreign.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    )
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as chrome:
         yield chrome
@@ -254,6 +259,89 @@ def test_the_monitor_is_read_only_and_keeps_its_port_across_a_restart(tmp_path, 
     assert job.expect(r"monitor on (\S+)")[1] == url
     job.expect(r"epoch \d+/")
     assert get(url + "/healthz") == "training\n"
+
+
+def code_of(url, host):
+    try:
+        get(urllib.request.Request(url, headers={"Host": host}))
+    except urllib.error.HTTPError as refusal:
+        with refusal:
+            return refusal.code
+    return 200
+
+
+def test_on_loopback_a_foreign_host_needs_the_key(serve):
+    server, address = serve(*MONITOR)
+    url = re.search(r"live page: (\S+)", accrual("status", address).stdout)[1]
+    origin, key = url.split("/?key=")
+    token = os.environ["ACCRUAL_TOKEN"].encode()
+    secret = hashlib.scrypt(token, salt=b"accrual token 1", n=2**14, r=8, p=1, dklen=32)
+    assert key == hmac.digest(secret, b"page", "sha256")[:16].hex()
+    assert f"monitor on {origin}\n" in server.log
+    for path in "/", "/page.json":
+        for host in "localhost", "LocalHost:8080", "127.0.0.1:1", "127.1.2.3", "[::1]", "[::1]:80":
+            assert code_of(origin + path, host) == 200
+        for host in "a.test", "localhost.a.test", "127.0.0.1.a.test:80", "10.0.0.1", "[::2]", "":
+            keys = ["", key[:-1], key + "0", key]
+            codes = [code_of(f"{origin}{path}?key={one}", host) for one in keys]
+            assert codes == [403, 403, 403, 200]
+        assert key not in get(origin + path)
+    assert [code_of(origin + path, "a.test") for path in ("/metrics", "/healthz")] == [200, 200]
+
+
+def test_the_page_stays_live_with_its_key(serve, start, browser):
+    _, address = serve(*MONITOR, *ENDLESS)
+    url = json.loads(accrual("status", address, "--json").stdout)["monitor"]
+    origin, query = url.replace("127.0.0.1", "foreign.test").rsplit("/", 1)
+    browser.driver.get(f"{origin}/{query}")
+    assert browser.texts("#state") == ["waiting for workers"]
+    start("worker", "--server", address, "--lanes", 1)
+    until(lambda: browser.texts("#state") == ["training"])
+    browser.check_clean(origin, query)
+
+
+FETCH = """
+import http.client, sys
+for path in sys.argv[1:]:
+    link = http.client.HTTPConnection("10.79.0.1", 8080)
+    link.request("GET", path, headers={"Host": "localhost", "X-Forwarded-For": "127.0.0.1"})
+    print(link.getresponse().status)
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--insecure"]], ids=["token", "no token"])
+def test_beyond_loopback_the_page_needs_its_key(serve, flags, monkeypatch):
+    """In a network of its own, from an address that is not of loopback."""
+    require("unshare", "nsenter", "ip", root=True)
+    if flags:
+        monkeypatch.delenv("ACCRUAL_TOKEN")
+    script = 'ip link set lo up && ip address add 10.79.0.1/32 dev lo && exec "$@"'
+    prefix = ["unshare", "--net", "sh", "-c", script, "sh"]
+    server, address = serve("--monitor", "[::]:8080", *flags, prefix=prefix)
+
+    def inside(*command):
+        enter = ["nsenter", f"--net=/proc/{server.pid}/ns/net"]
+        return subprocess.check_output([*enter, *command], text=True, timeout=TIMEOUT)
+
+    key = re.search(r":8080/\?key=(\w+)", inside(BINARY, "status", address, *flags))[1]
+    assert key not in server.log
+    paths = ["/", "/page.json", "/?key=", f"/?key={key}", "/metrics", "/healthz"]
+    assert inside(sys.executable, "-c", FETCH, *paths).split() == ["403"] * 3 + ["200"] * 3
+
+
+def test_the_open_paths_hold_no_path_and_no_error(tmp_path, serve, start):
+    server, address = serve(*MONITOR, *ENDLESS, *sets("checkpoint.every_rounds=5"))
+    origin = re.search(r"monitor on (\S+)", server.log)[1]
+    start("worker", "--server", address, "--data-root", tmp_path / "nowhere").finish(2)
+    start("worker", "--server", address, "--lanes", 1)
+    server.expect("epoch 1/")
+    (tmp_path / "out/checkpoints").rename(tmp_path / "moved")
+    (tmp_path / "out/checkpoints").touch()
+    error = until(lambda: json.loads(get(origin + "/page.json"))["status"]["checkpoint_error"])
+    assert str(tmp_path) in error
+    text = get(origin + "/metrics") + get(origin + "/healthz")
+    assert "accrual_checkpoint_failing 1" in text
+    assert not re.search("/|cannot|nowhere", text)
 
 
 def test_a_slow_client_cannot_keep_the_server_from_ending(small_job, cluster):

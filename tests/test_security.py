@@ -17,6 +17,7 @@ from tests.certificates import Authority
 from tests.harness import ROOT, TIMEOUT, accrual, model_bytes, sets, train
 
 TOKEN = "the-token-of-the-job"
+pytestmark = pytest.mark.usefixtures("own_token")
 ENDLESS = sets("training.epochs=1000000")
 
 
@@ -43,16 +44,6 @@ def token_file(tmp_path):
     return ["--token-file", tmp_path / "token"]
 
 
-@pytest.fixture
-def serve(start, small_job, tmp_path):
-    def start_server(*args, **options):
-        place = ["--out", tmp_path / "out", "--listen", "127.0.0.1:0"]
-        server = start("server", small_job, *place, *sets("training.slots=4"), *args, **options)
-        return server, server.expect(r"listening on (\S+)")[1]
-
-    return start_server
-
-
 def test_strangers_are_refused_by_every_shard_and_the_model_is_the_same(
     tmp_path, small_job, start, cluster, authority, token_file
 ):
@@ -70,7 +61,8 @@ def test_strangers_are_refused_by_every_shard_and_the_model_is_the_same(
     for address in job.addresses:
         assert "a token is needed" in refusal(address, *trust, *own)
         assert "the token is wrong" in refusal(address, *trust, *own, **with_token(TOKEN[:-1]))
-        assert "it speaks only TLS; give --tls-ca" in refusal(address, *token_file)
+        assert "a certificate of its own; give --tls-ca" in refusal(address, *token_file)
+        assert "it speaks only TLS; give --tls-ca" in refusal(address, *token_file, "--insecure")
         assert "demands a client certificate" in refusal(address, *token_file, *trust)
         for issuer in foreign, lapsed:
             told = refusal(address, *token_file, *trust, *issuer.issue("stranger"))
@@ -93,14 +85,16 @@ def test_strangers_are_refused_by_every_shard_and_the_model_is_the_same(
 def test_a_follower_needs_the_token_too(small_job, cluster, token_file):
     job = cluster(small_job, 2)
     job.serve(0, *token_file)
-    assert "a token is needed" in job.serve(1).finish(2)
+    assert "its token is not this user's own" in job.serve(1).finish(2)
     job.serve(1, *token_file)
     job.leader.expect("shard 1 joined")
 
 
 def test_a_client_that_wants_tls_never_falls_back(serve, authority):
-    _, address = serve()
-    assert "it does not speak TLS" in refusal(address, "--tls-ca", authority.file)
+    _, address = serve("--insecure")
+    for flags in [], ["--tls-ca", authority.file], ["--tls-ca", authority.file, "--insecure"]:
+        assert "it does not speak TLS" in refusal(address, *flags)
+    assert "start it without --insecure" in refusal(address, **with_token())
 
 
 def test_a_name_counts_only_where_grpc_looks_for_it(serve, authority):
@@ -158,11 +152,12 @@ def test_the_server_itself_refuses_an_expired_certificate(serve, authority, tool
     assert lists_services(days=1)
 
 
-def test_bad_messages_are_refused_while_the_job_trains(serve, start, tools):
+def test_bad_messages_are_refused_while_the_job_trains(serve, start, tools, tmp_path):
     server, address = serve(*ENDLESS, **with_token())
     start("worker", "--server", address, "--lanes", 1, **with_token())
     server.expect(r"epoch 1/")
-    client = [tools / "python", ROOT / "tests/raw_client.py", address, TOKEN]
+    accrual("credentials", tmp_path / "tls", **with_token())
+    client = [tools / "python", ROOT / "tests/raw_client.py", address, tmp_path / "tls"]
     results = json.loads(subprocess.check_output(client, timeout=TIMEOUT))
     expected = {
         "malformed": "INVALID_ARGUMENT: the message is malformed",
@@ -191,7 +186,7 @@ def test_bad_messages_are_refused_while_the_job_trains(serve, start, tools):
 
 
 def test_connections_beyond_the_limit_are_closed(serve):
-    _, address = serve("--max-connections", 2)
+    _, address = serve("--max-connections", 2, "--insecure")
     host, port = address.split(":")
     with (
         socket.create_connection((host, port), TIMEOUT) as first,
@@ -205,11 +200,11 @@ def test_connections_beyond_the_limit_are_closed(serve):
         for silent in first, second:
             while silent.recv(4096):
                 pass
-    accrual("status", address)
+    accrual("status", address, "--insecure")
 
 
-def test_health_and_reflection_answer_grpcurl_with_the_token(serve, tools):
-    _, address = serve(**with_token())
+def test_under_insecure_a_token_goes_with_every_call(serve, tools):
+    _, address = serve("--insecure", **with_token())
 
     def grpcurl(*args, token=TOKEN):
         command = [tools / "grpcurl", "-plaintext", "-H", f"authorization: Bearer {token}", address]
@@ -236,23 +231,19 @@ def test_insecure_is_a_choice_that_is_warned_of(tmp_path, small_job):
     place = ["--out", tmp_path, "--listen", "0.0.0.0:0", "--worker-timeout", 0, "--linger", 0]
     log = accrual("server", small_job, *place, "--insecure", code=1).stderr
     assert "whoever can reach this port can join" in log
-    log = accrual("server", small_job, *place, code=1, **with_token()).stderr
+    log = accrual("server", small_job, *place, "--insecure", code=1, **with_token()).stderr
     assert "not encrypted, nor is the token" in log
+    assert "warning" not in accrual("server", small_job, *place, code=1, **with_token()).stderr
 
 
-def test_train_lets_no_other_user_join(tmp_path, small_job, start):
-    def token_of(process):
-        process.expect("epoch 1/")
-        texts = {Path(f"/proc/{pid}/environ").read_text() for pid in process.children()}
-        (token,) = {text.partition("ACCRUAL_TOKEN=")[2].partition("\0")[0] for text in texts}
-        assert not any(token in Path(f"/proc/{p}/cmdline").read_text() for p in process.children())
-        return token
-
-    first, second = (start("train", small_job, "--out", tmp_path / name, *ENDLESS) for name in "ab")
-    address = first.expect(r"listening on (\S+)")[1]
-    assert "a token is needed" in refusal(address)
-    assert "the token is wrong" in refusal(address, **with_token(token_of(second)))
-    accrual("status", address, **with_token(token_of(first)))
+def test_train_lets_only_its_user_join(tmp_path, small_job, start, own_token):
+    job = start("train", small_job, "--out", tmp_path / "out", *ENDLESS)
+    address = job.expect(r"listening on (\S+)")[1]
+    job.expect("epoch 1/")
+    token = own_token.read_text().strip()
+    assert not any(token in Path(f"/proc/{pid}/cmdline").read_text() for pid in job.children())
+    assert "the token is wrong" in refusal(address, **with_token())
+    accrual("status", address)
 
 
 def test_train_takes_a_token_from_its_user(tmp_path, small_job, start, token_file):

@@ -1,12 +1,16 @@
 """Where the server is and how to get in: from arguments, or else from ACCRUAL_* variables."""
 
 import codecs
+import contextlib
 import os
 import re
 import socket
 import ssl
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
+from accrual._own_token import ensure_own_token
 from accrual.errors import UsageError
 
 File = str | os.PathLike[str]
@@ -39,6 +43,13 @@ def _number(name: str, given: float | None, default: float, least: float, most: 
     )
 
 
+def _switch(name: str, given: bool | None) -> bool:
+    text = _setting(name, given).lower()
+    if text not in ("", "false", "f", "no", "n", "0", "true", "t", "yes", "y", "1"):
+        raise UsageError(f"{name} ({_variable(name)}) must be true or false, not {text!r}")
+    return text.startswith(("t", "y", "1"))
+
+
 def _read(name: str, path: str) -> bytes | None:
     if not path:
         return None
@@ -65,30 +76,61 @@ def _token(token: str | None, token_file: File | None) -> str:
     return token.strip()
 
 
+@dataclass
 class Tls:
-    def __init__(self, authority: str, certificate: str, key: str, server_name: str) -> None:
-        if not authority:
-            raise UsageError(
-                "TLS needs tls_ca (ACCRUAL_TLS_CA), with the authority that signed the server's "
-                "certificate"
-            )
-        if bool(certificate) != bool(key):
-            raise UsageError("give tls_cert and tls_key together")
-        self.authority = _read("tls_ca", authority)
-        self.certificate = _read("tls_cert", certificate)
-        self.key = _read("tls_key", key)
-        self.server_name = server_name
-        # It finds bad files now, and later explains a handshake that failed.
-        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        try:
-            self.context.load_verify_locations(authority)
-            if certificate:
-                self.context.load_cert_chain(certificate, key, password="")
-        except ssl.SSLError as error:
-            raise UsageError(
-                f"tls_ca, tls_cert or tls_key is unusable ({error}); give PEM files, and the key "
-                "of that certificate without a password"
-            ) from None
+    authority: bytes | None
+    certificate: bytes | None
+    key: bytes | None
+    server_name: str
+    # These explain a handshake that failed.
+    context: ssl.SSLContext
+    from_token: bool = False
+    own_token_file: Path | None = None
+
+
+def _tls_from_files(authority: str, certificate: str, key: str, server_name: str) -> Tls:
+    if not authority:
+        raise UsageError(
+            "TLS needs tls_ca (ACCRUAL_TLS_CA), with the authority that signed the server's "
+            "certificate"
+        )
+    if bool(certificate) != bool(key):
+        raise UsageError("give tls_cert and tls_key together")
+    files = _read("tls_ca", authority), _read("tls_cert", certificate), _read("tls_key", key)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(authority)
+        if certificate:
+            context.load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        raise UsageError(
+            f"tls_ca, tls_cert or tls_key is unusable ({error}); give PEM files, and the key "
+            "of that certificate without a password"
+        ) from None
+    return Tls(*files, server_name, context)
+
+
+def _tls_from_token(token: str) -> Tls:
+    """From the user's own if it is empty."""
+    from accrual._token import SERVER_NAME, derive
+
+    own = None if token else ensure_own_token()
+    try:
+        derived = derive(token or _token(None, own))
+    except UsageError:
+        raise UsageError(f"{own}: holds no token; remove it to get a new one") from None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(cadata=derived.authority.decode())
+    return Tls(*derived, SERVER_NAME, context, from_token=True, own_token_file=own)
+
+
+def _prove_own_token(tls: Tls) -> None:
+    """For a server that has the user's certificate and no token."""
+    own = _tls_from_token("")
+    tls.certificate, tls.key, tls.own_token_file = own.certificate, own.key, own.own_token_file
+    with tempfile.NamedTemporaryFile(buffering=0) as file:  # ssl reads keys only from files.
+        file.write((own.certificate or b"") + (own.key or b""))
+        tls.context.load_cert_chain(file.name)
 
 
 class Settings:
@@ -105,6 +147,7 @@ class Settings:
         tls_cert: File | None,
         tls_key: File | None,
         tls_server_name: str | None,
+        insecure: bool | None,
     ) -> None:
         # An argument beats both variables.
         self._server = _setting("server", "" if server_file and not server else server)
@@ -121,6 +164,7 @@ class Settings:
         self.connect_timeout = _number("connect_timeout", connect_timeout, 600, 0, 10**9)
         self.job_over_code = int(_number("job_over_code", None, 1, 1, 255))
         self.no_server_code = int(_number("no_server_code", None, 1, 1, 255))
+        # It goes with every call, unless certificates are made from it.
         self.token = _token(token, token_file)
         tls = (
             _setting("tls_ca", tls_ca),
@@ -128,7 +172,15 @@ class Settings:
             _setting("tls_key", tls_key),
             _setting("tls_server_name", tls_server_name),
         )
-        self.tls = Tls(*tls) if any(tls) else None
+        self.tls = _tls_from_files(*tls) if any(tls) else None
+        if _switch("insecure", insecure):
+            return
+        if not self.tls:
+            self.tls, self.token = _tls_from_token(self.token), ""
+        elif not self.token and not self.tls.certificate:
+            # Only some servers ask for it.
+            with contextlib.suppress(UsageError):
+                _prove_own_token(self.tls)
 
     def address(self) -> str:
         """Of shard 0, as of now. Empty while its file is missing or blank."""

@@ -1,15 +1,21 @@
 #include "server/monitoring/monitor.h"
 
+#include <absl/strings/match.h>
+#include <absl/strings/str_cat.h>
 #include <httplib.h>
 
+#include <cstdint>
 #include <future>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "common/files.h"
+#include "common/host.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/tls.h"
 #include "server/journal.h"
 #include "server/monitoring/metrics.h"
 #include "server/monitoring/page.h"
@@ -43,9 +49,12 @@ class HttpServer : public httplib::Server {
     lock.unlock();
     httplib::detail::SocketStream stream(client, kClientPatience.count(), 0,
                                          kClientPatience.count(), 0);
+    std::string peer;
+    int peer_port = 0;
+    stream.get_remote_ip_and_port(peer, peer_port);
     bool closed = false;
     const bool answered =
-        process_request(stream, "", 0, "", 0, /*close_connection=*/true, closed, nullptr);
+        process_request(stream, peer, peer_port, "", 0, /*close_connection=*/true, closed, nullptr);
     lock.lock();
     clients_.erase(client);
     return answered;
@@ -58,8 +67,8 @@ class HttpServer : public httplib::Server {
 
 class HttpMonitor : public Monitor {
  public:
-  HttpMonitor(Mailbox<Event>& events, const Chronicle& chronicle)
-      : events_(events), chronicle_(chronicle) {
+  HttpMonitor(std::string key, Mailbox<Event>& events, const Chronicle& chronicle)
+      : key_(std::move(key)), events_(events), chronicle_(chronicle) {
     http_.new_task_queue = [] { return new httplib::ThreadPool(kThreads, kThreads, kMaxWaiting); };
     // Its default, SO_REUSEPORT, would let two jobs share a port in silence.
     http_.set_socket_options([](socket_t socket) {
@@ -69,22 +78,25 @@ class HttpMonitor : public Monitor {
     http_.set_read_timeout(kClientPatience);
     http_.set_write_timeout(kClientPatience);
     http_.set_payload_max_length(0);
-    http_.set_default_headers(
-        {{"Cache-Control", "no-store"}, {"X-Content-Type-Options", "nosniff"}});
-    Route("/", "text/html",
+    http_.set_default_headers({{"Cache-Control", "no-store"},
+                               {"Referrer-Policy", "no-referrer"},
+                               {"X-Content-Type-Options", "nosniff"}});
+    Route("/", Access::kByKey, "text/html",
           [this](const v1::JobStatus& status) { return RenderPage(PageData(status)); });
-    Route(R"(/page\.json)", "application/json",
+    Route(R"(/page\.json)", Access::kByKey, "application/json",
           [this](const v1::JobStatus& status) { return DumpJson(PageData(status), -1); });
-    Route("/metrics", "text/plain; version=0.0.4", [this](const v1::JobStatus& status) {
-      return FormatMetrics(status, chronicle_.latest());
-    });
-    Route("/healthz", "text/plain",
+    // These two must hold no paths and no texts of errors.
+    Route(
+        "/metrics", Access::kOpen, "text/plain; version=0.0.4",
+        [this](const v1::JobStatus& status) { return FormatMetrics(status, chronicle_.latest()); });
+    Route("/healthz", Access::kOpen, "text/plain",
           [](const v1::JobStatus& status) { return Printable(status.state()) + "\n"; });
   }
 
   ~HttpMonitor() override { http_.StopNow(); }
 
   bool Start(const Address& address) {
+    address_ = address;
     port_ = address.port;
     if (port_ == 0) {
       port_ = http_.bind_to_any_port(address.BareHost());
@@ -99,11 +111,36 @@ class HttpMonitor : public Monitor {
 
   int port() const override { return port_; }
 
+  std::string url() const override {
+    const Address reachable = {address_.IsWildcard() ? HostName() : address_.host, port_};
+    return absl::StrCat("http://", reachable.ToString(), "/?key=", key_);
+  }
+
  private:
-  void Route(const std::string& pattern, const std::string& type,
+  enum class Access : uint8_t { kOpen, kByKey };
+
+  // A site that points its own name at 127.0.0.1 gets a browser to connect from this host, but
+  // with that name in Host.
+  bool IsLocal(const httplib::Request& request) const {
+    const std::string host = request.get_header_value("Host");
+    absl::StatusOr<Address> named = ParseAddress(host);
+    if (!named.ok()) named = ParseAddress(host + ":80");
+    return IsLoopbackHost(request.remote_addr) && named.ok() &&
+           (IsLoopbackHost(named->BareHost()) ||
+            absl::EqualsIgnoreCase(named->host, address_.host));
+  }
+
+  void Route(const std::string& pattern, Access access, const std::string& type,
              std::function<std::string(const v1::JobStatus&)> render) {
-    http_.Get(pattern, [this, type, render = std::move(render)](const httplib::Request&,
-                                                                httplib::Response& response) {
+    http_.Get(pattern, [this, access, type, render = std::move(render)](
+                           const httplib::Request& request, httplib::Response& response) {
+      if (access == Access::kByKey && !IsLocal(request) &&
+          !SameSecret(request.get_param_value("key"), key_)) {
+        response.status = httplib::StatusCode::Forbidden_403;
+        return response.set_content(
+            "this page needs its key; open the address that `accrual status` prints\n",
+            "text/plain");
+      }
       const v1::JobStatus status = Ask();
       if (status.state().empty()) {
         response.status = httplib::StatusCode::ServiceUnavailable_503;
@@ -129,9 +166,11 @@ class HttpMonitor : public Monitor {
     return data;
   }
 
+  const std::string key_;
   Mailbox<Event>& events_;
   const Chronicle& chronicle_;
   HttpServer http_;
+  Address address_;
   int port_ = 0;
   std::jthread thread_;
 };
@@ -139,9 +178,10 @@ class HttpMonitor : public Monitor {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Monitor>> StartMonitor(const Address& address,
+                                                      const std::string& key,
                                                       Mailbox<Event>& events,
                                                       const Chronicle& chronicle) {
-  auto monitor = std::make_unique<HttpMonitor>(events, chronicle);
+  auto monitor = std::make_unique<HttpMonitor>(key, events, chronicle);
   const absl::StatusOr<Address> chosen = CheckCanListen(address);
   if (chosen.ok() && monitor->Start(*chosen)) return monitor;
   return BadInput("cannot serve the monitor on ", address.ToString(), ": ",

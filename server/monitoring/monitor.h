@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <memory>
+#include <string>
 
 #include "common/address.h"
 #include "common/mailbox.h"
@@ -17,10 +18,13 @@ class Monitor {
   virtual ~Monitor() = default;
 
   virtual int port() const = 0;
+  // Of the page, with its key.
+  virtual std::string url() const = 0;
 };
 
-// Both references must outlive the monitor.
+// The page needs `key`, except from this host. `events` and `chronicle` must outlive the monitor.
 absl::StatusOr<std::unique_ptr<Monitor>> StartMonitor(const Address& address,
+                                                      const std::string& key,
                                                       Mailbox<Event>& events,
                                                       const Chronicle& chronicle);
 

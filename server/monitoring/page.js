@@ -161,7 +161,7 @@ function main() {
   // It goes on asking while the server is away, which may be for a restart.
   async function refresh() {
     try {
-      const response = await fetch("page.json", { signal: AbortSignal.timeout(10000) });
+      const response = await fetch(`page.json${location.search}`, { signal: AbortSignal.timeout(10000) });
       answering = response.ok;
       if (answering) data = await response.json();
     } catch {

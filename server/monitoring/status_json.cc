@@ -20,6 +20,7 @@ Json ToJson(const v1::JobStatus& status) {
                            {"seconds_ago", status.checkpoint().seconds_ago()}};
   return {{"name", status.name()},
           {"state", status.state()},
+          {"monitor", status.monitor().empty() ? Json() : Json(status.monitor())},
           {"shard", status.shard()},
           {"shards", status.shards()},
           {"incarnation", status.incarnation()},
