@@ -24,6 +24,7 @@ Command AddTrain(CLI::App& app);
 Command AddServer(CLI::App& app);
 Command AddWorker(CLI::App& app);
 Command AddStatus(CLI::App& app);
+Command AddCredentials(CLI::App& app);
 Command AddCheck(CLI::App& app);
 Command AddEval(CLI::App& app);
 Command AddPredict(CLI::App& app);

@@ -18,6 +18,7 @@
 #include "common/host.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/token_tls.h"
 #include "server/coordinator.h"
 #include "server/follower.h"
 #include "server/layout.h"
@@ -67,15 +68,20 @@ absl::StatusOr<int> Listen(const Server& server) {
 }
 
 // Null without --monitor.
-absl::StatusOr<std::unique_ptr<Monitor>> OpenMonitor(const ServerFlags& flags,
+absl::StatusOr<std::unique_ptr<Monitor>> OpenMonitor(const ServerFlags& flags, std::string token,
                                                      const FileDescriptor& news,
                                                      Mailbox<Event>& events,
                                                      const Chronicle& chronicle) {
   if (flags.serving.monitor.empty()) return nullptr;
   ASSIGN_OR_RETURN(Address address, Annotate(ParseAddress(flags.serving.monitor), "--monitor"));
-  ASSIGN_OR_RETURN(std::unique_ptr<Monitor> monitor, StartMonitor(address, events, chronicle));
+  if (token.empty()) {
+    ASSIGN_OR_RETURN(token, OwnOrRandomToken(flags.credentials));
+  }
+  ASSIGN_OR_RETURN(const std::string key, PageKey(token));
+  ASSIGN_OR_RETURN(std::unique_ptr<Monitor> monitor, StartMonitor(address, key, events, chronicle));
   address.port = monitor->port();
-  spdlog::info("monitor on http://{}", Printable(Advertise(address)));
+  spdlog::info("monitor on http://{}{}", Printable(Advertise(address)),
+               IsLoopbackHost(address.BareHost()) ? "" : " (`accrual status` prints its key)");
   Tell(news, absl::StrCat(kMonitorNews, address.ToString()));
   return monitor;
 }
@@ -198,11 +204,14 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
   const std::unique_ptr<Disk> disk = OpenDisk(out);
   FileDescriptor lock;  // It must outlast the chronicle, which writes the last file.
   Chronicle chronicle(*disk);
+  ASSIGN_OR_RETURN(const Credentials given,
+                   LoadServerCredentials(flags.credentials, flags.index() > 0));
   // Before any wait, so that probes are answered during it.
   ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
-                   OpenMonitor(flags, news, events, chronicle));
+                   OpenMonitor(flags, given.token, news, events, chronicle));
   const absl::Cleanup release_monitor = [&] { events.Close(); };
-  ASSIGN_OR_RETURN(const ListenOptions listen, PrepareToListen(flags, address, events));
+  ASSIGN_OR_RETURN(ListenOptions listen, PrepareToListen(flags, address, given, events));
+  if (monitor) listen.page_url = monitor->url();
   ASSIGN_OR_RETURN(lock, AwaitLock(flags, out, events));
   Runner runner(*disk, events);
   const Server server{flags, listen, news, chronicle, runner};

@@ -36,7 +36,6 @@ void ServerFlags::AddTo(CLI::App& app) {
   add_seconds("--lock-timeout", lock_timeout, "How long to wait for a server that holds the folder")
       ->capture_default_str();
   credentials.AddServerTo(app);
-  app.add_flag("--insecure", insecure, "Lets in anyone who can reach an address beyond loopback");
   app.add_option("--max-connections", max_connections, "Refuses connections beyond this many")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();

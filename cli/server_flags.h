@@ -22,7 +22,6 @@ struct ServerFlags {
   ServingFlags serving;
   CredentialFlags credentials;
   std::string listen;
-  bool insecure = false;
   int max_connections = kDefaultMaxConnections;
   std::filesystem::path address_file;
   std::optional<int> shard;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "common/status.h"
 #include "common/text.h"
@@ -62,25 +63,24 @@ int MakeRoomForConnections(int wanted) {
 }  // namespace
 
 absl::StatusOr<ListenOptions> PrepareToListen(const ServerFlags& flags, const Address& address,
-                                              Mailbox<Event>& events) {
-  ASSIGN_OR_RETURN(const Credentials credentials,
-                   LoadServerCredentials(flags.credentials, flags.index() > 0));
+                                              Credentials credentials, Mailbox<Event>& events) {
   const Wait wait = {"its own name", flags.connect_timeout,
                      "check --listen and --peers, or raise --connect-timeout"};
   ASSIGN_OR_RETURN(const std::vector<SocketAddress> places,
                    Await(flags, wait, events, [&] { return Resolve(address); }));
-  if (!std::ranges::all_of(places, &SocketAddress::IsLoopback)) {
-    if (!credentials.GuardsEntry() && !flags.insecure) {
-      return BadInput("anyone who can reach ", address.ToString(),
-                      " could join the job and change ",
-                      "its model; give --token-file or --tls-client-ca (see docs/security.md), or ",
-                      "--insecure on a network that you trust");
-    }
+  const bool loopback = std::ranges::all_of(places, &SocketAddress::IsLoopback);
+  if (flags.credentials.insecure) {
     if (!credentials.GuardsEntry()) spdlog::warn("whoever can reach this port can join the job");
-    if (credentials.certificate.empty()) {
-      spdlog::warn("traffic is not encrypted{}; see --tls-cert",
+    if (credentials.certificate.empty() && !loopback) {
+      spdlog::warn("under --insecure, traffic is not encrypted{}",
                    credentials.token.empty() ? "" : ", nor is the token");
     }
+  } else if (!loopback && !credentials.GuardsEntry()) {
+    return BadInput("anyone who can reach ", address.ToString(), " could join the job and change ",
+                    "its model; give --token-file or --tls-client-ca (see docs/security.md), or ",
+                    "--insecure on a network that you trust");
+  } else {
+    ASSIGN_OR_RETURN(credentials, CompleteServerCredentials(std::move(credentials)));
   }
   return ListenOptions{address, credentials, flags.serving.lease_seconds,
                        MakeRoomForConnections(flags.max_connections),

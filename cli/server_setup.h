@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "cli/server_flags.h"
+#include "common/credentials.h"
 #include "common/files.h"
 #include "common/mailbox.h"
 #include "server/event.h"
@@ -17,7 +18,7 @@ namespace accrual {
 
 // Refuses to face a network with nothing that keeps strangers out.
 absl::StatusOr<ListenOptions> PrepareToListen(const ServerFlags& flags, const Address& address,
-                                              Mailbox<Event>& events);
+                                              Credentials credentials, Mailbox<Event>& events);
 absl::StatusOr<FileDescriptor> AwaitLock(const ServerFlags& flags, const std::filesystem::path& out,
                                          Mailbox<Event>& events);
 

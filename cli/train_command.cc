@@ -11,7 +11,6 @@
 #include "cli/serving_flags.h"
 #include "cli/supervisor.h"
 #include "common/status.h"
-#include "common/tls.h"
 #include "server/layout.h"
 
 namespace accrual {
@@ -34,9 +33,12 @@ struct Flags {
 absl::Status GiveChildrenAToken(const CredentialFlags& flags) {
   ASSIGN_OR_RETURN(std::string token, LoadToken(flags));
   if (token.empty()) {
-    ASSIGN_OR_RETURN(token, RandomToken());
+    ASSIGN_OR_RETURN(token, OwnOrRandomToken(flags));
   }
-  if (setenv(kTokenVariable, token.c_str(), /*replace=*/1) == 0) return absl::OkStatus();
+  if (setenv(kTokenVariable, token.c_str(), /*replace=*/1) == 0 &&
+      setenv("ACCRUAL_INSECURE", flags.insecure ? "true" : "false", /*replace=*/1) == 0) {
+    return absl::OkStatus();
+  }
   return absl::ErrnoToStatus(errno, "cannot pass on the token");
 }
 
@@ -77,9 +79,11 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
     workers[i].insert(workers[i].end(),
                       {absl::StrCat("--index=", i), absl::StrCat("--of=", flags.workers)});
     if (flags.lanes) workers[i].push_back(absl::StrCat("--lanes=", *flags.lanes));
+    if (flags.credentials.insecure) workers[i].emplace_back("--insecure");
   }
   std::vector<std::string> every_server = {absl::StrCat("--lease=", flags.serving.lease_seconds),
                                            "--transport=" + flags.serving.transport};
+  if (flags.credentials.insecure) every_server.emplace_back("--insecure");
   if (!flags.serving.trace.empty())
     every_server.push_back("--trace=" + flags.serving.trace.string());
   return Supervise({.servers = flags.servers,
@@ -118,6 +122,7 @@ Command AddTrain(CLI::App& app) {
       ->capture_default_str();
   flags->serving.AddTo(*command);
   flags->credentials.AddTokenTo(*command);
+  flags->credentials.AddInsecureTo(*command);
   flags->device.AddTo(*command);
   command
       ->add_option("--lanes", flags->lanes,

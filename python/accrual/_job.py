@@ -174,6 +174,7 @@ def join(
     tls_cert: File | None = None,
     tls_key: File | None = None,
     tls_server_name: str | None = None,
+    insecure: bool | None = None,
 ) -> Job:
     """Makes this process a worker of a job with `model: external`.
 
@@ -205,6 +206,7 @@ def join(
         tls_cert=tls_cert,
         tls_key=tls_key,
         tls_server_name=tls_server_name,
+        insecure=insecure,
     )
     tensors = Tensors(model)
     ready = Ready(
