@@ -1,5 +1,6 @@
 """What the chart renders, and what it refuses."""
 
+import re
 import shutil
 import subprocess
 
@@ -211,8 +212,16 @@ def test_security_can_be_turned_off(render):
         spec = pod_spec(objects, component)
         assert [name for name in variables(spec) if "TLS" in name or "TOKEN" in name] == []
         assert [volume for volume in spec["volumes"] if "secret" in volume] == []
-    assert variables(pod_spec(objects, "server"))["ACCRUAL_INSECURE"] == "true"
-    assert "ACCRUAL_INSECURE" not in variables(pod_spec(render({"security.tls": False}), "server"))
+        assert variables(spec)["ACCRUAL_INSECURE"] == "true"
+
+
+def test_without_certificates_the_token_encrypts(render):
+    objects = render({"security.tls": False})
+    for component in ("server", "worker"):
+        names = variables(pod_spec(objects, component))
+        assert [name for name in names if re.search("TLS|TOKEN|INSECURE", name)] == [
+            "ACCRUAL_TOKEN_FILE"
+        ]
 
 
 def test_the_monitor_is_closed_to_all_but_the_named_peers(render):

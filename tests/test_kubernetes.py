@@ -76,6 +76,8 @@ def test_lost_pods_change_no_byte_of_the_model(release, small_job, tmp_path):
     assert deleted.container.execute("ls", "/etc/accrual/credentials") == b"ca.crt\ntoken\n"
     status = ["accrual", "status", f"{leader.address}:7070"]
     assert len(json.loads(deleted.container.execute(*status, "--json"))["workers"]) == 2
+    page = json.loads(leader.container.execute("accrual", "status", "localhost:7070", "--json"))
+    assert "/?key=" in page["monitor"]
     for variable in ("ACCRUAL_TLS_CA", "ACCRUAL_TOKEN_FILE"):
         with pytest.raises(subprocess.CalledProcessError) as refusal:
             deleted.container.execute("env", "-u", variable, *status)

@@ -145,15 +145,15 @@ def test_a_job_is_secured_and_outlives_a_worker(slurm, submit, out, expected):
     first, second = held_workers(job)
 
     private = out / f".slurm-{job.id}"
-    for path in [private, private / "token", private / "key.pem"]:
+    for path in [private, private / "token"]:
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
     token = (private / "token").read_text()
     watch = shlex.split(job.expect("to watch: (.*)")[1])
     assert "training" in slurm.run(*watch, PATH=f"{out.parent}/bin:{os.environ['PATH']}").stdout
     status = [BINARY, "status", watch[-1], "--connect-timeout", 1]
-    tls = ["--tls-ca", private / "cert.pem", "--tls-server-name", "accrual"]
-    assert "token" in slurm.run(*status, *tls, check=False).stderr
-    assert "TLS" in slurm.run(*status, "--token-file", private / "token", check=False).stderr
+    assert "token is wrong" in slurm.run(*status, check=False, ACCRUAL_TOKEN="x" * 16).stderr
+    plain = ["--token-file", private / "token", "--insecure"]
+    assert "only TLS" in slurm.run(*status, *plain, check=False).stderr
 
     slurm.run("bash", "-c", f"kill -KILL {first}")
     job.expect("task 0: Exited with exit code 137")
@@ -184,13 +184,14 @@ def test_the_users_own_credentials_serve_for_mutual_tls(slurm, submit, home, out
     assert summary(out)["status"] == "finished"
 
 
-def test_without_openssl_a_job_runs_only_if_told_to_be_insecure(submit, home, out):
-    programs = "bash env grep mkdir nsenter od rm sbatch sleep srun tr"
+def test_a_job_needs_no_openssl_and_is_plain_only_if_told(submit, home, out):
+    programs = "bash env grep mkdir nsenter od rm sbatch sleep srun touch tr"
     for program in programs.split():
         (home / "bin" / program).symlink_to(shutil.which(program))
     settings = {"PATH": home / "bin", "ACCRUAL_SET": "training.epochs=1"}
-    assert "a certificate needs openssl" in submit(**settings).finish("FAILED", 2)
-    assert "with TLS" not in submit(**settings, ACCRUAL_INSECURE="true").finish()
+    assert "with TLS" in submit(**settings).finish()
+    plain = {"ACCRUAL_INSECURE": "true", "ACCRUAL_OVERWRITE": "true"}
+    assert "with TLS" not in submit(**settings, **plain).finish()
     assert summary(out)["status"] == "finished"
 
 

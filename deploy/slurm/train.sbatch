@@ -27,40 +27,19 @@ is_running() { kill -0 "$1" 2>/dev/null; }
 # Slurm's SIGTERM reaches `sleep` too.
 pause() { sleep 0.2 || true; }
 
-# Prints a self-signed certificate for the name "accrual", and writes key.pem, in the current folder.
-# Unlike `openssl req`, `openssl ca` can date it back, for nodes whose clocks lag behind this one's.
-make_certificate() {
-  : >index
-  echo 01 >serial
-  printf '%s\n' '[req]' distinguished_name=names '[names]' commonName=supplied \
-    '[own]' database=index serial=serial new_certs_dir=. policy=names x509_extensions=extensions \
-    '[extensions]' basicConstraints=critical,CA:true subjectAltName=DNS:accrual >openssl.cnf
-  openssl ecparam -name prime256v1 -genkey -noout -out key.pem &&
-    openssl req -config openssl.cnf -new -key key.pem -subj /CN=accrual -out request.pem &&
-    openssl ca -config openssl.cnf -name own -batch -notext -selfsign -keyfile key.pem -md sha256 \
-      -startdate 20000101000000Z -days 3650 -in request.pem
-}
-
-# Makes the credentials that the user has not given. Fills server_flags and client_variables.
+# Makes a token unless the user has given one. Fills server_flags and client_variables.
 make_credentials() {
-  if is_on "${ACCRUAL_INSECURE:-}"; then return; fi
+  if is_on "${ACCRUAL_INSECURE:-}"; then
+    client_variables+=(ACCRUAL_INSECURE=true)
+    return
+  fi
   if [[ -z ${ACCRUAL_TOKEN:-}${ACCRUAL_TOKEN_FILE:-} ]]; then
     (umask 077 && od -An -v -N32 -tx1 /dev/urandom | tr -d ' \n' >"$private/token")
     server_flags+=("--token-file=$private/token")
     client_variables+=("ACCRUAL_TOKEN_FILE=$private/token")
   fi
-  if [[ -n ${ACCRUAL_TLS_CERT:-} ]]; then
-    [[ -n ${ACCRUAL_TLS_CA:-} ]] ||
-      refuse "workers cannot verify ACCRUAL_TLS_CERT; set ACCRUAL_TLS_CA to its issuer's certificate"
-  elif command -v openssl >/dev/null; then
-    (umask 077 && cd "$private" && make_certificate >cert.pem 2>openssl.log) ||
-      refuse "openssl made no certificate ($(<"$private/openssl.log")); put another on PATH, or" \
-        "set ACCRUAL_TLS_CERT, ACCRUAL_TLS_KEY and ACCRUAL_TLS_CA"
-    server_flags+=("--tls-cert=$private/cert.pem" "--tls-key=$private/key.pem")
-    client_variables+=("ACCRUAL_TLS_CA=$private/cert.pem" ACCRUAL_TLS_SERVER_NAME=accrual)
-  else
-    refuse "a certificate needs openssl; put it on PATH, or set ACCRUAL_TLS_CERT, ACCRUAL_TLS_KEY" \
-      "and ACCRUAL_TLS_CA, or ACCRUAL_INSECURE=true to do without a token and TLS"
+  if [[ -n ${ACCRUAL_TLS_CERT:-} && -z ${ACCRUAL_TLS_CA:-} ]]; then
+    refuse "workers cannot verify ACCRUAL_TLS_CERT; set ACCRUAL_TLS_CA to its issuer's certificate"
   fi
 }
 

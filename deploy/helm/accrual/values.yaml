@@ -114,6 +114,7 @@ timeouts:
   deadline: 0
 
 security:
+  # Certificates from the Secret. Without them the token encrypts, and without both nothing does.
   tls: true
   token: true
   # In place of the chart's own Secret: one with the keys token, ca.crt, tls.crt and tls.key.

@@ -46,6 +46,8 @@ securityContext:
   "ACCRUAL_LOG_FORMAT" $values.logFormat) }}
 {{- if $values.security.token }}
   {{- $_ := set $env "ACCRUAL_TOKEN_FILE" "/etc/accrual/credentials/token" }}
+{{- else }}
+  {{- $_ := set $env "ACCRUAL_INSECURE" "true" }}
 {{- end }}
 {{- if $values.security.tls }}
   {{- $_ := set $env "ACCRUAL_TLS_CA" "/etc/accrual/credentials/ca.crt" }}

@@ -29,9 +29,6 @@
   {{- $_ := set $env "ACCRUAL_TLS_CERT" "/etc/accrual/credentials/tls.crt" }}
   {{- $_ := set $env "ACCRUAL_TLS_KEY" "/etc/accrual/credentials/tls.key" }}
 {{- end }}
-{{- if not $values.security.token }}
-  {{- $_ := set $env "ACCRUAL_INSECURE" "true" }}
-{{- end }}
 {{- $labels := dict
   "app.kubernetes.io/component" "server"
   "accrual/shard" (toString .shard)
