@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import secrets
 import statistics
 import subprocess
 import sys
@@ -61,20 +62,11 @@ def time_rounds(run: Job, processes: list[Process], count: int) -> Round:
     return Round(statistics.median(seconds), load * statistics.mean(seconds))
 
 
-def tls_flags(folder: Path) -> tuple[list[str], list[str]]:
+def token_flags(folder: Path) -> tuple[list[str], list[str]]:
     """For a server, and for its light clients."""
-    key, certificate = folder / "key.pem", folder / "cert.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench"
-    files = [
-        "-addext",
-        "subjectAltName=IP:127.0.0.1",
-        "-keyout",
-        str(key),
-        "-out",
-        str(certificate),
-    ]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
-    return [f"--tls-key={key}", f"--tls-cert={certificate}"], [certificate.read_text()]
+    token = secrets.token_hex(32)
+    (folder / "token").write_text(token)
+    return [f"--token-file={folder}/token"], [token]
 
 
 def light_round(side: int, count: int, transport: str, tls: bool = False) -> Round:
@@ -82,9 +74,10 @@ def light_round(side: int, count: int, transport: str, tls: bool = False) -> Rou
     model = f"model={{input: [{side}], layers: [linear: {{out_features: {side}, bias: false}}]}}"
     settings = [model, f"training.slots={count}", "training.batch_size=1", *PLAIN_SGD, *ENDLESS]
     with job("mlp", *settings) as run:
-        flags, authority = tls_flags(run.out.parent) if tls else ([], [])
-        server = run.server(f"--trace={trace_of(run)}", f"--min-workers={count}", *flags)
-        arguments = [wait_for(run.address), str(count), str(1000 * count), transport, *authority]
+        flags, token = token_flags(run.out.parent) if tls else ([], [])
+        flags += [f"--trace={trace_of(run)}", f"--min-workers={count}"]
+        server = run.server(*flags, encrypted=tls)
+        arguments = [wait_for(run.address), str(count), str(1000 * count), transport, *token]
         light = run.start(LIGHT_CLIENTS, *arguments)
         measured = time_rounds(run, [server, light], 20)
         if transport == "auto" and memory_mb(server.pid, "RssShmem") < count * 4 * side**2 / 2**20:

@@ -43,10 +43,10 @@ class Trial:
         if host in self.servers:
             command = ["server", *JOB, f"--out={self.folder / host}", "--listen=0.0.0.0:7070"]
             command += [f"--shard={self.servers.index(host)}", "--lease=1", "--linger=0"]
-            command += ["--insecure"]  # The network is the benchmark's own.
             command += ["--peers=" + ",".join(f"{server}:7070" for server in self.servers)]
         else:
             command = ["worker", f"--server={self.servers[0]}:7070", "--lanes=1", "--device=cpu"]
+        command += ["--insecure"]  # The network is the benchmark's own.
         with (self.folder / f"{host}.log").open("a") as log:
             self.processes[host] = subprocess.Popen(
                 [*self.network.on(host), BINARY, *command], stdout=log, stderr=log

@@ -1,5 +1,6 @@
 // Workers that compute nothing, so that a round's time is all exchange: light_clients ADDRESS
-// COUNT ROWS auto|grpc [PEM]. They speak through the real worker's connection, receiver and pusher.
+// COUNT ROWS auto|grpc [TOKEN]. They speak through the real worker's connection, receiver and
+// pusher, and without a token in plain text, to a server with --insecure.
 
 #include <absl/strings/numbers.h>
 
@@ -14,6 +15,7 @@
 #include "common/dial.h"
 #include "common/heap.h"
 #include "common/status.h"
+#include "common/token_tls.h"
 #include "kernels/cpu/cpu_device.h"
 #include "worker/pusher.h"
 #include "worker/weight_receiver.h"
@@ -84,11 +86,18 @@ int Main(const std::vector<std::string>& arguments) {
   int64_t rows = 0;
   if (arguments.size() < 4 || !absl::SimpleAtoi(arguments[1], &count) ||
       !absl::SimpleAtoi(arguments[2], &rows)) {
-    std::cerr << "usage: light_clients ADDRESS COUNT ROWS auto|grpc [PEM]\n";
+    std::cerr << "usage: light_clients ADDRESS COUNT ROWS auto|grpc [TOKEN]\n";
     return 2;
   }
   DialOptions options{.share_memory = arguments[3] == "auto"};
-  if (arguments.size() > 4) options.credentials.server_authority = arguments[4];
+  if (arguments.size() > 4) {
+    const absl::StatusOr<Credentials> credentials = CredentialsFromToken(arguments[4]);
+    if (!credentials.ok()) {
+      std::cerr << credentials.status() << "\n";
+      return 1;
+    }
+    options.credentials = *credentials;
+  }
   KeepFreedMemory();
   std::barrier all_pulled(count, Pause{count});
   std::vector<std::jthread> clients;

@@ -36,7 +36,7 @@ def peak_mb(pid: int) -> float:
 
 
 class Job:
-    """Its workers find it again after a restart."""
+    """Its workers find it again after a restart. They speak plain text, as the peers do."""
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack, arguments: list[str]) -> None:
         self.out = folder / "out"
@@ -51,25 +51,28 @@ class Job:
         self._stack.callback(process.kill)
         return process
 
-    def _serve(self, prefix: Sequence[str], out: Path, *flags: str) -> Process:
+    def _serve(
+        self, prefix: Sequence[str], out: Path, *flags: str, encrypted: bool = False
+    ) -> Process:
         place = [f"--out={out}", "--linger=0"]
+        place += [] if encrypted else ["--insecure"]
         return self.start(*prefix, BINARY, "server", *self._arguments, *place, *flags)
 
-    def server(self, *flags: str) -> Process:
+    def server(self, *flags: str, encrypted: bool = False) -> Process:
         place = ["--listen=127.0.0.1:0", f"--address-file={self._address}"]
-        return self._serve([], self.out, *place, *flags)
+        return self._serve([], self.out, *place, *flags, encrypted=encrypted)
 
     def servers_on(self, network: Network, hosts: list[str], *flags: str) -> Process:
         """Returns shard 0, which alone gets the flags. The network is the benchmark's own."""
         peers = [f"{host}:7070" for host in hosts]
         self._address.write_text(peers[0])
-        common = ["--insecure", "--listen=0.0.0.0:7070", f"--peers={','.join(peers)}"]
+        common = ["--listen=0.0.0.0:7070", f"--peers={','.join(peers)}"]
         for shard, host in enumerate(hosts[1:], 1):
             self._serve(network.on(host), self.out.with_name(host), *common, f"--shard={shard}")
         return self._serve(network.on(hosts[0]), self.out, *common, "--shard=0", *flags)
 
     def worker(self, prefix: Sequence[str] = ()) -> Process:
-        flags = [f"--server-file={self._address}", "--lanes=1", "--device=cpu"]
+        flags = [f"--server-file={self._address}", "--lanes=1", "--device=cpu", "--insecure"]
         return self.start(*prefix, BINARY, "worker", *flags)
 
     def address(self) -> str:
@@ -81,7 +84,8 @@ class Job:
 
     def status(self) -> dict[str, Any]:
         """Empty while there is no server."""
-        answer = subprocess.run([BINARY, "status", self.address(), "--json"], capture_output=True)
+        command = [BINARY, "status", self.address(), "--json", "--insecure"]
+        answer = subprocess.run(command, capture_output=True)
         return dict(json.loads(answer.stdout or "{}"))
 
     def wait_for_updates(self, count: int) -> None:

@@ -49,6 +49,7 @@ def run_accrual(example: str, transport: str, *flags: str) -> Measurement:
     with tempfile.TemporaryDirectory() as out:
         command = [BINARY, "train", str(ROOT / "examples" / f"{example}.yaml"), "--out", out]
         command += ["--workers=2", "--lanes=1", "--threads=1", "--device=cpu"]
+        command += ["--insecure"]  # The peer speaks plain text too.
         command += ["--set=training.epochs=1", "--set=schedule=null", "--set=data.validation=null"]
         command += ["--set=optimizer.clip_norm=null", f"--transport={transport}", *flags]
         started = time.time()

@@ -91,6 +91,7 @@ def through_accrual(push_every: int) -> float:
     with tempfile.TemporaryDirectory() as out:
         settings = ["training.epochs=1", "schedule=null", f"training.push_every={push_every}"]
         flags = [f"--set={setting}" for setting in settings]
+        flags += ["--insecure"]  # The peer speaks plain text too.
         return measure(BINARY, "train", str(EXAMPLE / "job.yaml"), f"--out={out}", *flags, "--")
 
 
