@@ -43,7 +43,7 @@ FACTORS = {
     "compression": ["none", "bf16", "int8", "topk"],
     "servers": [1, 2, 3],
     "transport": ["auto", "grpc"],
-    "security": ["plain", "tls"],
+    "security": ["plain", "token", "tls"],
     # PyTorch cannot run on the stand-in.
     "worker": ["cpu", "cuda", "team", "python"],
     "fault": ["calm", "kill_worker", "freeze_workers", "kill_leader", "stop_last_shard"],
@@ -213,6 +213,8 @@ def test_a_combination_trains(case, tmp_path, cluster, start, monkeypatch):
 
     if case["security"] == "tls":
         secure(tmp_path, monkeypatch)
+    if case["security"] == "plain":
+        monkeypatch.setenv("ACCRUAL_INSECURE", "true")
     lease = 1 if case["fault"] == "freeze_workers" else 600
     flags = ["--transport", case["transport"], "--min-workers", 2, "--linger", 600]
     servers = cluster(job, case["servers"], *flags, "--lease", lease)

@@ -334,6 +334,7 @@ def test_it_gives_up_without_a_server(tmp_path, monkeypatch):
     port.close()
 
 
+@pytest.mark.usefixtures("own_token")
 def test_credentials(serving, cluster, tmp_path):
     ours, foreign = Authority(tmp_path, "ours"), Authority(tmp_path, "foreign")
     (tmp_path / "token").write_text("\ufeff" + TOKEN + "\r\n")
@@ -349,7 +350,8 @@ def test_credentials(serving, cluster, tmp_path):
     for options, cause in [
         (good | {"token_file": None}, "token"),
         (good | {"token": TOKEN + "!"}, "token"),
-        ({"token": TOKEN}, "speaks only TLS"),
+        ({"token": TOKEN}, "certificate of its own"),
+        ({"token": TOKEN, "insecure": True}, "speaks only TLS"),
         (good | {"tls_ca": foreign.file}, "certificate is refused"),
         (good | {"tls_server_name": "other"}, "mismatch"),
         (trust, "client certificate"),
@@ -361,7 +363,7 @@ def test_credentials(serving, cluster, tmp_path):
     assert summary(servers.out)["status"] == "finished"
 
     plain = cluster(job, 1)
-    plain.serve(0, out=tmp_path / "plain").expect("listening")
+    plain.serve(0, "--insecure", out=tmp_path / "plain").expect("listening")
     with pytest.raises(accrual.RefusedError, match="does not speak TLS"):
         one_step(linear(), server=plain.addresses[0], **good)
 

@@ -22,7 +22,8 @@ def test_the_package_trains_on_its_own(tmp_path, small_job, package):
     for path in re.findall(r"=> (\S+)", loaded):
         assert path.startswith(str(tmp_path)) or re.match(glibc, path), path
 
-    run(program, "train", small_job, "--out", "packaged", cwd=tmp_path, env={}, check=True)
+    homeless = {"HOME": str(tmp_path / "missing")}
+    run(program, "train", small_job, "--out", "packaged", cwd=tmp_path, env=homeless, check=True)
     train(small_job, tmp_path / "built")
     assert model_bytes(tmp_path / "packaged") == model_bytes(tmp_path / "built")
 
