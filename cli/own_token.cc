@@ -43,7 +43,7 @@ absl::Status Create(const std::filesystem::path& path) {
 }  // namespace
 
 absl::StatusOr<std::filesystem::path> EnsureOwnToken() {
-  const std::filesystem::path path = Home() / ".config/accrual/token";
+  std::filesystem::path path = Home() / ".config/accrual/token";
   if (path.is_relative()) return BadInput("this user has no home folder; set HOME");
   struct stat file{};
   if (stat(path.c_str(), &file) != 0) {

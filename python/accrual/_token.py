@@ -10,6 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 SERVER_NAME = "accrual"
 _AUTHORITY = x509.Name.from_rfc4514_string("CN=Accrual token")
@@ -48,7 +49,7 @@ def derive(token: str) -> Derived:
     )
     key = ec.generate_private_key(ec.SECP256R1())
     own = _draft(x509.Name.from_rfc4514_string(f"CN={SERVER_NAME}"), key).add_extension(
-        x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CLIENT_AUTH]), critical=False
+        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]), critical=False
     )
     return Derived(
         authority.sign(signer, hashes.SHA256()).public_bytes(_PEM),
