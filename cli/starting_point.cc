@@ -4,6 +4,9 @@
 #include <google/protobuf/util/message_differencer.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
+#include <functional>
+
 #include "common/status.h"
 #include "common/text.h"
 #include "server/checkpoint_store.h"
@@ -11,9 +14,12 @@
 #include "server/origin.h"
 #include "server/run_folder.h"
 #include "worker/model/initial_weights.h"
+#include "worker/model/job_graph.h"
 
 namespace accrual {
 namespace {
+
+using google::protobuf::util::MessageDifferencer;
 
 void DefaultSlots(int slots, v1::Job& job) {
   if (!job.training().has_slots()) job.mutable_training()->set_slots(slots);
@@ -30,28 +36,65 @@ std::string DataPaths(const v1::Job& job) {
   return absl::StrCat(root.string(), " (", absl::StrJoin(files, ", "), ")");
 }
 
+// Whether the job's graph, under this reading of its ONNX file, is that of a stored run.
+using Fits = std::function<bool(OnnxReading)>;
+
+// Builds the graph of `model.onnx`: strictly, unless only the other reading fits. Returns whether
+// either did.
+absl::StatusOr<bool> ReadOnnx(CheckedJob& job, const Fits& fits) {
+  std::vector<std::string> warnings;
+  const absl::StatusOr<v1::Graph> strict = BuildGraph(job.file, &warnings);
+  job.graph = strict.value_or(v1::Graph());
+  const bool fitted = strict.ok() && fits(OnnxReading::kStrict);
+  if (!fitted) {
+    const absl::StatusOr<v1::Graph> lenient = BuildGraph(job.file, nullptr, OnnxReading::kLenient);
+    job.graph = lenient.value_or(v1::Graph());
+    if (lenient.ok() && fits(OnnxReading::kLenient)) {
+      spdlog::warn("this run keeps the model that an earlier release made of model.onnx; {}",
+                   strict.ok()
+                       ? "a new run would follow the file's casts, modes and fixed tensors"
+                       : "a new run would be refused: " + Printable(strict.status().message()));
+      return true;
+    }
+    ASSIGN_OR_RETURN(job.graph, strict);
+  }
+  for (const std::string& warning : warnings) spdlog::warn("{}", Printable(warning));
+  return fitted;
+}
+
+absl::Status ReadAnyOnnx(CheckedJob& job, const Fits& fits) {
+  return job.file.job.model().has_onnx() ? ReadOnnx(job, fits).status() : absl::OkStatus();
+}
+
 // model.init and model.onnx may move, but not change.
-absl::Status CheckSameModelFiles(const Disk& disk, const v1::Job& stored, const CheckedJob& job) {
+absl::Status CheckSameModelFiles(const Disk& disk, const v1::Job& stored, CheckedJob& job) {
   const v1::Model& model = job.file.job.model();
   const bool init_moved = model.init() != stored.model().init();
-  if (!init_moved && !model.has_onnx()) return absl::OkStatus();
-  const auto changed = [&] {
-    if (init_moved)
-      return DifferentJob(
-          disk, {absl::StrCat("model.init: ", stored.model().init(), " -> ", model.init())});
-    return DifferentJob(disk, {absl::StrCat("model.onnx: ", model.onnx(), " has other content")});
+  absl::Status unreadable;
+  const auto same_weights = [&](OnnxReading reading) {
+    if (!init_moved && model.onnx() == stored.model().onnx()) return true;
+    const absl::StatusOr<Floats> weights = InitialWeights(job.file, job.graph, reading);
+    const auto manifest = CheckpointStore(disk).NewestManifest();
+    unreadable = weights.ok() ? manifest.status() : weights.status();
+    return unreadable.ok() && manifest->value_or(v1::Manifest()).record().init_fingerprint() ==
+                                  Checksum(weights->bytes());
   };
+  bool same = false;
   if (model.has_onnx()) {
     ASSIGN_OR_RETURN(const v1::ModelInfo info, ReadModelInfo(disk, stored));
-    if (!google::protobuf::util::MessageDifferencer::Equals(info.graph(), job.graph))
-      return changed();
-    if (!init_moved && model.onnx() == stored.model().onnx()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(same, ReadOnnx(job, [&](OnnxReading reading) {
+                       return MessageDifferencer::Equals(info.graph(), job.graph) &&
+                              same_weights(reading);
+                     }));
+  } else {
+    same = same_weights(OnnxReading::kStrict);
   }
-  ASSIGN_OR_RETURN(const Floats weights, InitialWeights(job.file, job.graph));
-  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
-                   CheckpointStore(disk).NewestManifest());
-  const bool same = manifest && manifest->record().init_fingerprint() == Checksum(weights.bytes());
-  return same ? absl::OkStatus() : changed();
+  if (same) return absl::OkStatus();
+  RETURN_IF_ERROR(unreadable);
+  if (init_moved)
+    return DifferentJob(
+        disk, {absl::StrCat("model.init: ", stored.model().init(), " -> ", model.init())});
+  return DifferentJob(disk, {absl::StrCat("model.onnx: ", model.onnx(), " has other content")});
 }
 
 absl::StatusOr<StartingPoint> Continue(const Disk& disk, const StoredRun& stored,
@@ -85,6 +128,11 @@ absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& o
   ASSIGN_OR_RETURN(Checkpoint other,
                    CheckpointStore(*OpenDisk(flags.resume_from)).LoadNewestWhole());
   DefaultSlots(other.manifest.job().training().slots(), job.file.job);
+  // What is frozen may change, so only the layers are compared.
+  RETURN_IF_ERROR(ReadAnyOnnx(job, [&](OnnxReading) {
+    return std::ranges::equal(other.manifest.graph().nodes(), job.graph.nodes(),
+                              MessageDifferencer::Equals);
+  }));
   RETURN_IF_ERROR(CheckCanResumeFrom(other, job.file.job, job.graph));
   spdlog::info("starting from update {} of the run in {}",
                FormatCount(other.manifest.position().version()),
@@ -111,6 +159,8 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
   }
   DefaultSlots(default_slots, job.file.job);
   if (IsExternal(job.file.job)) return StartingPoint{.origin = Checkpoint{}};
+  RETURN_IF_ERROR(
+      ReadAnyOnnx(job, [](OnnxReading reading) { return reading == OnnxReading::kStrict; }));
   ASSIGN_OR_RETURN(Floats weights, InitialWeights(job.file, job.graph));
   return StartingPoint{.origin = FromWeights(std::move(weights))};
 }

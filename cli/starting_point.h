@@ -17,7 +17,8 @@ struct StartingPoint {
 };
 
 // Decides what the job does in its output folder, and changes nothing there. If the job has no
-// slots, it gets those of the run that it continues, or else `default_slots`.
+// slots, it gets those of the run that it continues, or else `default_slots`. The graph of
+// `model.onnx` is built here, since a stored run keeps its own reading of the file.
 absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,
                                                 int default_slots, CheckedJob& job);
 

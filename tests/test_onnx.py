@@ -170,11 +170,11 @@ def test_either_exporter_and_any_batch_size(tmp_path, exporter, dynamic):
 
 
 @pytest.mark.parametrize("exporter", ["dynamo", "older"])
-def test_a_folded_batch_norm_is_warned_of(tmp_path, mixed, exporter):
+def test_a_folded_batch_norm_is_refused(tmp_path, mixed, exporter):
     model, job = mixed
     options = {"dynamo": exporter == "dynamo", "verbose": False}
     torch.onnx.export(model.eval(), (torch.rand(1, 3, 12, 12),), tmp_path / "model.onnx", **options)
-    assert "folded batch norm" in accrual("check", job).stderr
+    assert "folded batch norm" in accrual("check", job, code=2).stderr
 
 
 def test_every_unsupported_node_is_listed(tmp_path, mixed):

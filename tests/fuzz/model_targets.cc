@@ -1,4 +1,5 @@
 #include <absl/log/absl_check.h>
+#include <absl/strings/str_cat.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +12,7 @@
 #include "common/safetensors.h"
 #include "common/status.h"
 #include "common/yaml_writer.h"
+#include "proto/onnx.pb.h"
 #include "server/checkpoint_file.h"
 #include "tests/fuzz/target.h"
 #include "worker/model/initial_weights.h"
@@ -73,12 +75,42 @@ absl::Status RunJob(std::string_view text) {
   return file.job.model().has_onnx() ? absl::OkStatus() : BuildGraph(file).status();
 }
 
-absl::Status RunOnnx(std::string_view file) {
-  ASSIGN_OR_RETURN(const ImportedModel model, ImportOnnx(file, "/proc/self/nothing", {}));
+absl::Status ImportAndExport(std::string_view file, OnnxReading reading) {
+  ASSIGN_OR_RETURN(const ImportedModel model, ImportOnnx(file, "/proc/self/nothing", {}, reading));
   ABSL_CHECK_EQ(std::ssize(model.weights.span()), model.graph.size());
   ABSL_CHECK(std::ranges::all_of(model.weights.span(), [](float x) { return std::isfinite(x); }));
   ABSL_CHECK(IsOwnExport(ExportOnnx(model.graph, model.weights, {.name = "again"}).file));
   return absl::OkStatus();
+}
+
+absl::Status RunOnnx(std::string_view file) {
+  ImportAndExport(file, OnnxReading::kLenient).IgnoreError();
+  return ImportAndExport(file, OnnxReading::kStrict);
+}
+
+// With the notes that PyTorch's exporter leaves.
+std::string AsFromPyTorch(const std::string& file) {
+  onnx::Model model;
+  ABSL_CHECK(model.ParseFromString(file));
+  model.set_producer_name("pytorch");
+  const auto note = [](auto& part, std::string_view key, std::string_view value) {
+    onnx::Entry& entry = *part.add_metadata();
+    entry.set_key(key);
+    entry.set_value(value);
+  };
+  std::string signature = "output: USER_OUTPUT\n";
+  for (const onnx::Tensor& tensor : model.graph().initializers()) {
+    absl::StrAppend(&signature, tensor.name(), ": PARAMETER target='", tensor.name(), "'\n");
+  }
+  note(*model.mutable_graph(), "pkg.torch.export.ExportedProgram.graph_signature", signature);
+  for (onnx::Node& node : *model.mutable_graph()->mutable_nodes()) {
+    std::string call = absl::StrCat("%", node.outputs(0), " : call_function[target=f](args = (");
+    for (const std::string& input : node.inputs()) absl::StrAppend(&call, "%", input, ", ");
+    node.clear_name();
+    note(node, "pkg.torch.onnx.fx_node", call);
+    note(node, "pkg.torch.onnx.name_scopes", "['', 'body.0']");
+  }
+  return model.SerializeAsString();
 }
 
 FuzzTarget OnnxTarget() {
@@ -87,6 +119,7 @@ FuzzTarget OnnxTarget() {
     const Model model = MakeModel(job);
     target.seeds.push_back(
         ExportOnnx(model.graph, model.weights, {.name = "seed", .scalings = {{2, 1}}}).file);
+    target.seeds.push_back(AsFromPyTorch(target.seeds.back()));
   }
   return target;
 }

@@ -42,8 +42,9 @@ Floats Draw(int64_t seed, const v1::Graph& graph) {
   return weights;
 }
 
-absl::StatusOr<Floats> OnnxWeights(const v1::Job& job, const v1::Graph& graph) {
-  ASSIGN_OR_RETURN(const ImportedModel model, ImportJobModel(job));
+absl::StatusOr<Floats> OnnxWeights(const v1::Job& job, const v1::Graph& graph,
+                                   OnnxReading reading) {
+  ASSIGN_OR_RETURN(const ImportedModel model, ImportJobModel(job, reading));
   if (model.graph.size() != graph.size()) return BadInput("changed while it was read; start again");
   return model.weights;
 }
@@ -62,12 +63,13 @@ absl::Status ApplyInit(const v1::Job& job, const v1::Graph& graph, const std::ve
 
 }  // namespace
 
-absl::StatusOr<Floats> InitialWeights(const JobFile& file, const v1::Graph& graph) {
+absl::StatusOr<Floats> InitialWeights(const JobFile& file, const v1::Graph& graph,
+                                      OnnxReading reading) {
   const v1::Job& job = file.job;
-  ASSIGN_OR_RETURN(Floats weights,
-                   job.model().has_onnx()
-                       ? Annotate(OnnxWeights(job, graph), file.locations.Describe("model.onnx"))
-                       : Draw(job.seed(), graph));
+  ASSIGN_OR_RETURN(Floats weights, job.model().has_onnx()
+                                       ? Annotate(OnnxWeights(job, graph, reading),
+                                                  file.locations.Describe("model.onnx"))
+                                       : Draw(job.seed(), graph));
   if (!job.model().has_init()) return weights;
   ASSIGN_OR_RETURN(const std::vector<bool> skipped,
                    Annotate(PickTensors(graph, job.model().init_except()),

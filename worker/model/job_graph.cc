@@ -1,5 +1,7 @@
 #include "worker/model/job_graph.h"
 
+#include <absl/strings/str_join.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -94,18 +96,41 @@ absl::StatusOr<v1::Graph> FromLayers(const JobFile& file) {
   return layers.Finish();
 }
 
-absl::StatusOr<v1::Graph> FromOnnx(const JobFile& file, std::vector<std::string>& warnings) {
+// From a parameter's name to the reason.
+using Untrainable = std::map<std::string, std::string>;
+
+absl::StatusOr<v1::Graph> FromOnnx(const JobFile& file, OnnxReading reading,
+                                   std::vector<std::string>& warnings, Untrainable& untrainable) {
   const std::string place = file.locations.Describe("model.onnx");
-  ASSIGN_OR_RETURN(const ImportedModel model, Annotate(ImportJobModel(file.job), place));
+  ASSIGN_OR_RETURN(const ImportedModel model, Annotate(ImportJobModel(file.job, reading), place));
   for (const std::string& text : model.warnings)
     warnings.push_back(absl::StrCat(place, ": ", text));
+  untrainable = model.untrainable;
   return model.graph;
 }
 
-absl::Status Freeze(const v1::Model& model, v1::Graph& graph) {
-  ASSIGN_OR_RETURN(const std::vector<bool> frozen, PickTensors(graph, model.frozen()));
-  for (int i = 0; i < graph.parameters_size(); ++i)
-    graph.mutable_parameters(i)->set_frozen(frozen[i]);
+absl::Status CheckNoneLeft(const Untrainable& untrainable) {
+  if (untrainable.empty()) return absl::OkStatus();
+  std::vector<std::string> names;
+  for (const auto& [name, reason] : untrainable) {
+    if (reason == untrainable.begin()->second) names.push_back(name);
+  }
+  return BadInput("cannot train ", absl::StrJoin(names, ", "), ": ", untrainable.begin()->second,
+                  ". Name such a parameter in model.frozen to hold it constant, or train the ",
+                  "model in PyTorch, as docs/python.md shows");
+}
+
+// Takes those that it freezes out of `untrainable`.
+absl::Status Freeze(const v1::Model& model, v1::Graph& graph, Untrainable& untrainable) {
+  v1::Graph named;
+  *named.mutable_parameters() = graph.parameters();
+  for (const auto& [name, reason] : untrainable) named.add_parameters()->set_name(name);
+  ASSIGN_OR_RETURN(const std::vector<bool> frozen, PickTensors(named, model.frozen()));
+  for (int i = 0; i < named.parameters_size(); ++i) {
+    if (!frozen[i]) continue;
+    untrainable.erase(named.parameters(i).name());
+    if (i < graph.parameters_size()) graph.mutable_parameters(i)->set_frozen(true);
+  }
   for (const v1::Node& node : graph.nodes()) {
     if (!node.layer().has_batch_norm()) continue;
     const int variance = node.parameters(node.parameters_size() - 1);
@@ -169,15 +194,20 @@ absl::Status CheckCounts(const JobFile& file, const v1::Graph& graph) {
 
 }  // namespace
 
-absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, std::vector<std::string>* warnings) {
+absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, std::vector<std::string>* warnings,
+                                     OnnxReading reading) {
   std::vector<std::string> unheard;
   if (warnings == nullptr) warnings = &unheard;
   const v1::Model& model = file.job.model();
   const std::string place =
       file.locations.Describe(model.has_onnx() ? "model.onnx" : "model.layers");
-  ASSIGN_OR_RETURN(v1::Graph graph,
-                   model.has_onnx() ? FromOnnx(file, *warnings) : FromLayers(file));
-  RETURN_IF_ERROR(Annotate(Freeze(model, graph), file.locations.Describe("model.frozen")));
+  Untrainable untrainable;
+  ASSIGN_OR_RETURN(v1::Graph graph, model.has_onnx()
+                                        ? FromOnnx(file, reading, *warnings, untrainable)
+                                        : FromLayers(file));
+  RETURN_IF_ERROR(
+      Annotate(Freeze(model, graph, untrainable), file.locations.Describe("model.frozen")));
+  if (reading == OnnxReading::kStrict) RETURN_IF_ERROR(Annotate(CheckNoneLeft(untrainable), place));
   RETURN_IF_ERROR(Annotate(CheckOutput(graph, file.job.loss()), place));
   RETURN_IF_ERROR(CheckCounts(file, graph));
   const v1::Node& last = *graph.nodes().rbegin();

@@ -7,12 +7,14 @@
 
 #include "common/job.h"
 #include "proto/graph.pb.h"
+#include "worker/onnx/reading.h"
 
 namespace accrual {
 
 // The job's model, from its layers or its ONNX file, checked against the rest of the job. An error
 // points at the key's line.
 absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file,
-                                     std::vector<std::string>* warnings = nullptr);
+                                     std::vector<std::string>* warnings = nullptr,
+                                     OnnxReading reading = OnnxReading::kStrict);
 
 }  // namespace accrual

@@ -1,10 +1,13 @@
 #include "worker/onnx/constant.h"
 
 #include <absl/strings/numbers.h>
+#include <hwy/base.h>
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <optional>
+#include <utility>
 
 #include "common/files.h"
 #include "common/status.h"
@@ -34,10 +37,38 @@ std::optional<ElementType> TypeOf(Tensor::Type type) {
       return ElementType::kFloat64;
     case Tensor::BFLOAT16:
       return ElementType::kBfloat16;
-    case Tensor::UNDEFINED:
-      break;
+    default:
+      return std::nullopt;
   }
-  return std::nullopt;
+}
+
+template <typename T>
+std::pair<double, double> RangeOf() {
+  return {std::numeric_limits<T>::min(), static_cast<double>(std::numeric_limits<T>::max())};
+}
+
+// The least and the greatest value, if the type is one of whole numbers.
+std::optional<std::pair<double, double>> IntegerRange(int64_t type) {
+  switch (type) {
+    case Tensor::UINT8:
+      return RangeOf<uint8_t>();
+    case Tensor::INT8:
+      return RangeOf<int8_t>();
+    case Tensor::UINT16:
+      return RangeOf<uint16_t>();
+    case Tensor::INT16:
+      return RangeOf<int16_t>();
+    case Tensor::UINT32:
+      return RangeOf<uint32_t>();
+    case Tensor::INT32:
+      return RangeOf<int32_t>();
+    case Tensor::UINT64:
+      return RangeOf<uint64_t>();
+    case Tensor::INT64:
+      return RangeOf<int64_t>();
+    default:
+      return std::nullopt;
+  }
 }
 
 absl::StatusOr<Bytes> ExternalBytes(const Tensor& tensor, const std::filesystem::path& folder) {
@@ -82,8 +113,14 @@ absl::StatusOr<Bytes> StoredBytes(const Tensor& tensor, ElementType type,
 
 }  // namespace
 
+bool IsFloatingPoint(int64_t type) {
+  return type == Tensor::FLOAT || type == Tensor::FLOAT16 || type == Tensor::DOUBLE ||
+         type == Tensor::BFLOAT16;
+}
+
 Constant Constant::Of(const Shape& numbers) {
   Constant constant{{std::ssize(numbers)}, Floats::Allocate(numbers.size())};
+  constant.type = Tensor::INT64;
   std::ranges::transform(numbers, constant.values.data(),
                          [](int64_t number) { return static_cast<float>(number); });
   return constant;
@@ -102,9 +139,42 @@ Shape Constant::Integers() const {
 }
 
 Constant Constant::Transposed() const {
-  Constant result{{shape[1], shape[0]}, Floats::Allocate(values.size()), name, named_by_user};
+  Constant result = *this;
+  result.shape = {shape[1], shape[0]};
+  result.values = Floats::Allocate(values.size());
+  result.transposed = !transposed;
   for (size_t i = 0; i < values.size(); ++i) {
     result.values.data()[i % shape[1] * shape[0] + i / shape[1]] = values.data()[i];
+  }
+  return result;
+}
+
+Constant Constant::Rounded() const {
+  Constant result = *this;
+  if (type != Tensor::FLOAT16 && type != Tensor::BFLOAT16) return result;
+  result.values = values.Copy();
+  for (float& value : result.values.span()) {
+    value = type == Tensor::FLOAT16 ? hwy::F32FromF16(hwy::F16FromF32(value))
+                                    : hwy::F32FromBF16(hwy::BF16FromF32(value));
+  }
+  return result;
+}
+
+absl::StatusOr<Constant> Constant::Cast(int64_t to) const {
+  if (to == type) return *this;
+  const auto range = IntegerRange(to);
+  if (!range && !IsFloatingPoint(to) && to != Tensor::BOOL) {
+    return BadInput("works only to floats of 16 bits or more, integers and booleans");
+  }
+  Constant result = Rounded();
+  result.type = static_cast<Tensor::Type>(to);
+  if (IsFloatingPoint(to)) return result;
+  result.values = result.values.Copy();
+  for (float& value : result.values.span()) {
+    value = range ? std::trunc(value) : static_cast<float>(value != 0);
+    if (range && !(value >= range->first && value <= range->second)) {
+      return BadInput("has the value ", value, ", which its new type cannot hold");
+    }
   }
   return result;
 }
@@ -123,6 +193,7 @@ absl::StatusOr<Constant> ReadTensor(const Tensor& tensor, const std::filesystem:
                     FormatShape(shape), "; copy or export the model again");
   }
   Constant constant{shape, Floats::Allocate(ElementCount(shape))};
+  constant.type = tensor.type();
   Array{*type, /*big_endian=*/false, shape, bytes}.Read(0, constant.values.span());
   return constant;
 }

@@ -19,6 +19,12 @@ struct Constant {
   std::string name = {};
   // It is a parameter or a buffer of the user's model, not something that the exporter made up.
   bool named_by_user = false;
+  // A cast to 16 bits sets only this, and Rounded() rounds. So a layer under autocast keeps its
+  // float32 weights, as in PyTorch.
+  Tensor::Type type = Tensor::FLOAT;
+  // Its values come from one of the file's initializers.
+  bool stored = false;
+  bool transposed = false;
 
   static Constant Of(const Shape& numbers);
 
@@ -27,7 +33,14 @@ struct Constant {
   Shape Integers() const;
   // Requires a matrix.
   Constant Transposed() const;
+  // With the values that its type can hold.
+  Constant Rounded() const;
+  // `to` is the number of a Tensor::Type.
+  absl::StatusOr<Constant> Cast(int64_t to) const;
 };
+
+// `type` is the number of a Tensor::Type.
+bool IsFloatingPoint(int64_t type);
 
 // External data must lie in `folder` or below it.
 absl::StatusOr<Constant> ReadTensor(const Tensor& tensor, const std::filesystem::path& folder);

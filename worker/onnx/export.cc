@@ -10,7 +10,6 @@
 namespace accrual {
 namespace {
 
-constexpr std::string_view kProducer = "accrual";
 // The first to have Gelu, and its format version.
 constexpr int kOpset = 20;
 constexpr int kIrVersion = 9;
@@ -214,7 +213,7 @@ void Put(std::string_view key, std::string_view value,
 onnx::Model Preamble() {
   onnx::Model model;
   model.set_ir_version(kIrVersion);
-  model.set_producer_name(kProducer);
+  model.set_producer_name(kOnnxProducer);
   return model;
 }
 

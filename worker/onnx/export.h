@@ -12,6 +12,8 @@
 
 namespace accrual {
 
+inline constexpr std::string_view kOnnxProducer = "accrual";
+
 struct ExportOptions {
   std::string name;
   std::vector<Scaling> scalings = {};

@@ -52,7 +52,8 @@ absl::StatusOr<Constant> Literal(const Attributes& attributes,
   if (const Attribute* value = attributes.Find("value")) return ReadTensor(value->tensor(), folder);
   if (attributes.Find("value_ints")) return Constant::Of(attributes.Integers("value_ints"));
   if (const Attribute* value = attributes.Find("value_int")) {
-    return Constant{{}, Constant::Of({value->integer()}).values};
+    return Constant{
+        .shape = {}, .values = Constant::Of({value->integer()}).values, .type = Tensor::INT64};
   }
   if (const Attribute* value = attributes.Find("value_float")) {
     return Constant{{}, Floats::Filled(1, value->real())};
@@ -72,7 +73,10 @@ absl::StatusOr<Constant> Repeat(const Constant& value, const Constant& sizes) {
       ElementCount(shape) > kMaxMadeUpElements) {
     return BadInput("can only repeat one value, up to ", kMaxMadeUpElements, " times");
   }
-  return Constant{shape, Floats::Filled(ElementCount(shape), value.values.data()[0])};
+  return Constant{.shape = shape,
+                  .values = Floats::Filled(ElementCount(shape), value.values.data()[0]),
+                  .type = value.type,
+                  .stored = value.stored};
 }
 
 // Concat, Gather and Slice, on vectors.
@@ -85,11 +89,13 @@ absl::StatusOr<Constant> Pick(const std::string& op, const Constants& inputs,
   };
   std::vector<float> picked;
   std::optional<Shape> shape;
+  bool stored = false;
   for (size_t i = 0; i < (op == "Concat" ? inputs.size() : 1); ++i) {
     const std::optional<Constant>& part = inputs[i];
     if (!part || part->shape.size() != 1 || picked.size() > kMaxMadeUpElements) {
       return BadInput("works only on short vectors");
     }
+    stored |= part->stored;
     if (op == "Concat")
       picked.insert(picked.end(), part->values.span().begin(), part->values.span().end());
   }
@@ -109,6 +115,8 @@ absl::StatusOr<Constant> Pick(const std::string& op, const Constants& inputs,
     }
   }
   Constant result{shape.value_or(Shape{std::ssize(picked)}), Floats::Allocate(picked.size())};
+  result.type = from.type;
+  result.stored = stored;
   std::ranges::copy(picked, result.values.data());
   return result;
 }
@@ -134,9 +142,12 @@ absl::StatusOr<Constant> Fold(const Node& node, const Constants& inputs,
   }
   if (op == "Identity") {
     // The older exporter stores equal tensors once, and makes the others of that under their names.
-    return Constant{first->shape, first->values, "", first->named_by_user};
+    Constant copy = *first;
+    copy.name.clear();
+    return copy;
   }
-  if (op == "Cast" || op == "CastLike") return *first;
+  if (op == "Cast") return first->Cast(attributes.Integer("to", 0));
+  if (op == "CastLike") return second ? first->Cast(second->type) : BadInput("has no type");
   if (op == "Transpose") {
     if (first->shape.size() == 2 && attributes.Integers("perm", {1, 0}) == Shape{1, 0}) {
       return first->Transposed();
@@ -144,9 +155,9 @@ absl::StatusOr<Constant> Fold(const Node& node, const Constants& inputs,
     return BadInput("works only on matrices");
   }
   if (op == "ConstantOfShape") {
-    ASSIGN_OR_RETURN(Constant value, attributes.Find("value") != nullptr
-                                         ? Literal(attributes, folder)
-                                         : Constant::Of({0}));
+    const Constant zero{{}, Floats::Filled(1, 0)};
+    ASSIGN_OR_RETURN(Constant value,
+                     attributes.Find("value") != nullptr ? Literal(attributes, folder) : zero);
     value.shape.clear();
     return Repeat(value, *first);
   }

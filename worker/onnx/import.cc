@@ -11,14 +11,17 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/onnx/export.h"
+#include "worker/onnx/losses.h"
 #include "worker/onnx/operators.h"
+#include "worker/onnx/tensor_roles.h"
+#include "worker/onnx/torch_notes.h"
 #include "worker/onnx/translation.h"
 
 namespace accrual {
 namespace {
 
-// Stands for a batch of any size: a prime that no shape has, and that float32 holds exactly.
-constexpr int64_t kAnyBatch = 1'000'003;
+using onnx::kAnyBatch;
+
 constexpr int kOldestOpset = 9;
 
 absl::StatusOr<const onnx::Port*> FindInput(const onnx::Graph& graph) {
@@ -34,7 +37,8 @@ absl::StatusOr<const onnx::Port*> FindInput(const onnx::Graph& graph) {
 }
 
 absl::StatusOr<onnx::Translation> Begin(const onnx::Model& model,
-                                        const std::filesystem::path& folder, Shape shape) {
+                                        const std::filesystem::path& folder, Shape shape,
+                                        OnnxReading reading) {
   ASSIGN_OR_RETURN(const onnx::Port* input, FindInput(model.graph()));
   const auto& dims = input->type().tensor().shape().dims();
   if (shape.empty()) {
@@ -46,7 +50,7 @@ absl::StatusOr<onnx::Translation> Begin(const onnx::Model& model,
   ASSIGN_OR_RETURN(GraphBuilder builder, GraphBuilder::Create(shape));
   const bool fixed = !dims.empty() && dims[0].size() > 0 && dims[0].size() < kAnyBatch;
   return onnx::Translation(model, folder, input->name(), fixed ? dims[0].size() : kAnyBatch,
-                           std::move(builder));
+                           std::move(builder), reading);
 }
 
 // Says why the node cannot be trained, if it is so. After such a node, shapes are unknown, and only
@@ -93,7 +97,7 @@ absl::Status TranslateNodes(onnx::Translation& translation) {
 }  // namespace
 
 absl::StatusOr<ImportedModel> ImportOnnx(std::string_view file, const std::filesystem::path& folder,
-                                         const Shape& input) {
+                                         const Shape& input, OnnxReading reading) {
   onnx::Model model;
   if (file.size() > INT32_MAX || !model.ParseFromString(file) || !model.has_graph()) {
     return BadInput("is truncated or not an ONNX file; write one with torch.onnx.export");
@@ -101,29 +105,35 @@ absl::StatusOr<ImportedModel> ImportOnnx(std::string_view file, const std::files
   if (model.graph().nodes_size() > GraphBuilder::kMaxNodes) {
     return BadInput("has more than ", FormatCount(GraphBuilder::kMaxNodes), " nodes");
   }
-  ASSIGN_OR_RETURN(onnx::Translation translation, Begin(model, folder, input));
+  ASSIGN_OR_RETURN(onnx::Translation translation, Begin(model, folder, input, reading));
   if (translation.opset() < kOldestOpset) {
     return BadInput("has an opset before ", kOldestOpset,
                     "; export it again with opset_version=20");
   }
+  const bool checked = translation.strict() && onnx::IsFromPyTorch(model);
+  if (checked) RETURN_IF_ERROR(onnx::CheckNothingLost(translation));
   RETURN_IF_ERROR(TranslateNodes(translation));
-  ASSIGN_OR_RETURN(v1::Graph graph, translation.Finish());
-  Floats weights = translation.Weights(graph);
-  return ImportedModel{std::move(graph), std::move(weights), translation.warnings()};
+  ImportedModel imported;
+  ASSIGN_OR_RETURN(imported.graph, translation.Finish());
+  imported.weights = translation.Weights(imported.graph);
+  if (checked) RETURN_IF_ERROR(onnx::ApplyRoles(translation, imported.graph));
+  ASSIGN_OR_RETURN(imported.untrainable, onnx::FindUntrainable(translation));
+  imported.warnings = translation.warnings();
+  return imported;
 }
 
-absl::StatusOr<ImportedModel> ImportJobModel(const v1::Job& job) {
+absl::StatusOr<ImportedModel> ImportJobModel(const v1::Job& job, OnnxReading reading) {
   ASSIGN_OR_RETURN(const auto path, ExpandPath(job.model().onnx(), job.folder()));
   ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
-  ASSIGN_OR_RETURN(ImportedModel model,
-                   Annotate(ImportOnnx(file.view, path.parent_path(), ToShape(job.model().input())),
-                            path.string()));
+  ASSIGN_OR_RETURN(ImportedModel model, Annotate(ImportOnnx(file.view, path.parent_path(),
+                                                            ToShape(job.model().input()), reading),
+                                                 path.string()));
   const v1::Data& data = job.data();
   const bool may_standardize =
       data.has_standardize() ? data.standardize() : LearnsPreprocessing(job);
-  if (IsOwnExport(file.view) && !model.graph.nodes(0).has_layer() &&
-      (may_standardize || IsScaled(data))) {
-    model.warnings.emplace_back(
+  if (reading == OnnxReading::kStrict && IsOwnExport(file.view) &&
+      !model.graph.nodes(0).has_layer() && (may_standardize || IsScaled(data))) {
+    return BadInput(
         "an export scales its input itself; set `data.standardize: false`, and remove data.scale, "
         "mean and std, or fine-tune with model.init instead");
   }

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "common/status.h"
+#include "worker/onnx/export.h"
 
 namespace accrual::onnx {
 namespace {
@@ -113,14 +114,6 @@ Result Conv(Call& call) {
   const Shape dilation = call.attributes.Integers("dilations", {1, 1});
   RETURN_IF_ERROR(ReadPair(dilation, "dilations", 1, *conv.mutable_dilation()));
   RETURN_IF_ERROR(ReadWindow(call, {weight.shape[2], weight.shape[3]}, dilation, conv));
-  // The older exporter renames the weight, and the newer one keeps the norm's output's name.
-  if (weight.name.starts_with("onnx::Conv") || call.node.outputs(0).starts_with("getitem")) {
-    call.to.Warn(
-        "the export has folded batch norm into the convolutions, so the model trains without it; "
-        "to keep it, use torch.onnx.export(model.train(), (x,), path, optimize=False), or with the "
-        "older exporter dynamo=False, training=torch.onnx.TrainingMode.TRAINING, "
-        "do_constant_folding=False");
-  }
   return call.Add(layer, bias && conv.bias() ? std::vector{weight, *bias} : std::vector{weight});
 }
 
@@ -251,6 +244,16 @@ Result Clip(Call& call) {
 
 Result Dropout(Call& call) {
   ASSIGN_OR_RETURN(const float p, Scalar(call, "ratio", 1, 0.5));
+  // Before opset 12 the runtime chose the mode. An export of Accrual's is for inference, but its
+  // Dropout stands for a layer that drops in training.
+  if (call.to.strict() && call.to.opset() >= 12 &&
+      call.to.model().producer_name() != kOnnxProducer) {
+    ASSIGN_OR_RETURN(const float training, Scalar(call, "training_mode", 2, 0));
+    if (training == 0 && p != 0) {
+      call.to.Warn("a Dropout is not in training_mode, so it drops nothing");
+    }
+    if (training == 0) return call.Input();
+  }
   if (!(p >= 0 && p < 0.999999F)) return BadInput("has a ratio of ", p);
   v1::Layer layer;
   layer.mutable_dropout()->set_p(Unround(p));
@@ -299,6 +302,19 @@ Result Concat(Call& call) {
   return inputs.size() == 1 ? inputs[0] : call.to.Add(layer, inputs);
 }
 
+// The layers compute in float32, and know no size of a batch.
+absl::Status CheckOperand(const Call& call, const Constant& constant) {
+  const bool wide = constant.type == Tensor::INT32 || constant.type == Tensor::INT64;
+  if (!IsFloatingPoint(constant.type) && (!wide || call.node.op() == "Div")) {
+    return BadInput("works only on floating-point values");
+  }
+  if (call.to.batch() == kAnyBatch && !constant.stored &&
+      std::ranges::count(constant.values.span(), static_cast<float>(kAnyBatch)) > 0) {
+    return BadInput("cannot compute with the size of the batch");
+  }
+  return absl::OkStatus();
+}
+
 // Add, Sub, Mul and Div.
 Result Arithmetic(Call& call) {
   const std::string& op = call.node.op();
@@ -317,6 +333,8 @@ Result Arithmetic(Call& call) {
       continue;
     }
     ASSIGN_OR_RETURN(Constant constant, call.to.ConstantAt(call.node, i));
+    if (call.to.strict()) RETURN_IF_ERROR(CheckOperand(call, constant));
+    constant = constant.Rounded();
     if (inverted) {
       constant.values = constant.values.Copy();
       for (float& value : constant.values.span()) value = op == "Sub" ? -value : 1 / value;
@@ -351,11 +369,7 @@ Result Reshape(Call& call) {
 Result Identity(Call& call) { return call.Input(); }
 
 Result Cast(Call& call) {
-  const int64_t type = call.attributes.Integer("to", 0);
-  if (type == Tensor::FLOAT || type == Tensor::FLOAT16 || type == Tensor::DOUBLE ||
-      type == Tensor::BFLOAT16) {
-    return call.Input();
-  }
+  if (IsFloatingPoint(call.attributes.Integer("to", 0))) return call.Input();
   return BadInput("works only between floating-point types");
 }
 

@@ -8,13 +8,19 @@
 #include "kernels/cpu/vector_math.h"
 
 namespace accrual::onnx {
-namespace {
 
 bool IsExportersName(std::string_view name) {
   const bool numbered = name.starts_with("val_") &&
                         name.find_first_not_of("0123456789_", 4) == std::string_view::npos;
   return numbered || name.starts_with("onnx::") || name.starts_with('/');
 }
+
+absl::Status SharedTensor(std::string_view name) {
+  return BadInput("shares ", name, " with another layer; give each layer weights of its own, or ",
+                  "if it has them, keep the exporter from merging equal ones with optimize=False");
+}
+
+namespace {
 
 absl::Status CheckFinite(const Constant& constant) {
   if (AllFinite(constant.values.data(), constant.values.size())) return absl::OkStatus();
@@ -24,8 +30,10 @@ absl::Status CheckFinite(const Constant& constant) {
 }  // namespace
 
 Translation::Translation(const Model& model, std::filesystem::path folder, const std::string& input,
-                         int64_t batch, GraphBuilder builder)
-    : file_(model.graph()),
+                         int64_t batch, GraphBuilder builder, OnnxReading reading)
+    : model_(model),
+      file_(model.graph()),
+      strict_(reading == OnnxReading::kStrict),
       folder_(std::move(folder)),
       batch_(batch),
       builder_(std::move(builder)) {
@@ -65,6 +73,11 @@ bool Translation::IsKnown(const std::string& name) const {
   return values_.contains(name) || constants_.contains(name) || initializers_.contains(name);
 }
 
+const Tensor* Translation::Initializer(const std::string& name) const {
+  const auto found = initializers_.find(name);
+  return found == initializers_.end() ? nullptr : found->second;
+}
+
 const Node* Translation::SoleReader(const std::string& name) const {
   const auto [first, end] = readers_.equal_range(name);
   return first != end && std::next(first) == end ? first->second : nullptr;
@@ -87,6 +100,7 @@ absl::StatusOr<std::optional<Constant>> Translation::OptionalAt(const Node& node
   ASSIGN_OR_RETURN(Constant constant,
                    Annotate(ReadTensor(*stored->second, folder_), "its tensor " + name));
   constant.name = name;
+  constant.stored = true;
   constant.named_by_user = !IsExportersName(name);
   spare_elements_ += 2 * std::ssize(constant.values.span());
   return constants_[name] = constant;
@@ -113,7 +127,9 @@ absl::Status Translation::FoldNode(const Node& node) {
       ASSIGN_OR_RETURN(inputs.emplace_back(), OptionalAt(node, i));
     }
   }
-  ASSIGN_OR_RETURN(Constant result, Fold(node, inputs, folder_));
+  const bool skipped = !strict_ && node.op().starts_with("Cast") && !inputs.empty() && inputs[0];
+  ASSIGN_OR_RETURN(Constant result,
+                   skipped ? inputs[0].value_or(Constant()) : Fold(node, inputs, folder_));
   if (ElementCount(result.shape) != std::ssize(result.values.span())) {
     return BadInput("has other inputs than the format allows");
   }
@@ -141,13 +157,10 @@ absl::Status Translation::Claim(const Constant& tensor, v1::Parameter& parameter
   }
   RETURN_IF_ERROR(CheckFinite(tensor));
   std::string name = Printable(tensor.name);
-  // An exporter merges tensors that happen to be equal, such as fresh biases.
-  if (parameters_.contains(name) && tensor.IsAll(tensor.values.data()[0])) {
+  if (!strict_ && parameters_.contains(name) && tensor.IsAll(tensor.values.data()[0])) {
     name = absl::StrCat(name, ".copy", parameters_.size());
   }
-  if (!parameters_.emplace(name, tensor.values).second) {
-    return BadInput("shares ", name, " with another layer; give each layer weights of its own");
-  }
+  if (!parameters_.emplace(name, tensor).second) return SharedTensor(name);
   parameter.set_name(name);
   return absl::OkStatus();
 }
@@ -159,9 +172,7 @@ absl::StatusOr<int> Translation::AddConstant(const Constant& constant, int like)
   if (shape.size() > rank) return BadInput("has a constant that differs from example to example");
   shape.insert(shape.begin(), rank - shape.size(), 1);
   RETURN_IF_ERROR(CheckFinite(constant));
-  if (constant.named_by_user) {
-    Warn(absl::StrCat(constant.name, " belongs to no layer, so it is held constant, not trained"));
-  }
+  if (constant.stored) loose_.insert(constant.name);
   return builder_.AddConstant(shape, constant.values.span());
 }
 
@@ -183,7 +194,8 @@ absl::StatusOr<v1::Graph> Translation::Finish() const {
 Floats Translation::Weights(const v1::Graph& graph) const {
   Floats weights = Floats::Filled(graph.size(), 0);
   for (const v1::Parameter& parameter : graph.parameters()) {
-    std::ranges::copy(parameters_.at(parameter.name()).span(), weights.data() + parameter.offset());
+    std::ranges::copy(parameters_.at(parameter.name()).values.span(),
+                      weights.data() + parameter.offset());
   }
   return weights;
 }

@@ -8,21 +8,31 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "proto/onnx.pb.h"
 #include "worker/model/graph_builder.h"
 #include "worker/onnx/folding.h"
+#include "worker/onnx/reading.h"
 
 namespace accrual::onnx {
+
+// Stands for a batch of any size: a prime that no shape has, and that float32 holds exactly.
+inline constexpr int64_t kAnyBatch = 1'000'003;
+
+// Whether an exporter made the name up.
+bool IsExportersName(std::string_view name);
 
 class Translation {
  public:
   // `model` must outlive it. `batch` stands for the batch's size in the file's arithmetic on
   // shapes.
   Translation(const Model& model, std::filesystem::path folder, const std::string& input,
-              int64_t batch, GraphBuilder builder);
+              int64_t batch, GraphBuilder builder, OnnxReading reading);
 
+  const Model& model() const { return model_; }
+  bool strict() const { return strict_; }
   int64_t opset() const { return opset_; }
   int64_t batch() const { return batch_; }
 
@@ -53,6 +63,13 @@ class Translation {
   void Warn(const std::string& text) { warnings_.insert(text); }
   std::vector<std::string> warnings() const { return {warnings_.begin(), warnings_.end()}; }
 
+  // Null if the file has none of that name.
+  const Tensor* Initializer(const std::string& name) const;
+  // The layers' tensors, by the names of their parameters.
+  const std::map<std::string, Constant>& parameters() const { return parameters_; }
+  // The names of the constants that come from initializers, and were used outside any layer.
+  const std::set<std::string>& loose() const { return loose_; }
+
   // Both need a whole translation.
   absl::StatusOr<v1::Graph> Finish() const;
   Floats Weights(const v1::Graph& graph) const;
@@ -61,7 +78,9 @@ class Translation {
   void FindLiveNodes(const std::string& input);
   absl::Status Claim(const Constant& tensor, v1::Parameter& parameter);
 
+  const Model& model_;
   const Graph& file_;
+  const bool strict_;
   const std::filesystem::path folder_;
   const int64_t batch_;
   int64_t opset_ = 0;
@@ -73,8 +92,12 @@ class Translation {
   std::map<std::string, Constant> constants_;
   int64_t spare_elements_ = int64_t{1} << 26;  // For constants that are not in the file.
   std::map<std::string, int> values_;
-  std::map<std::string, Floats> parameters_;
+  std::map<std::string, Constant> parameters_;
+  std::set<std::string> loose_;
   std::set<std::string> warnings_;
 };
+
+// The error for a tensor that is read in two places.
+absl::Status SharedTensor(std::string_view name);
 
 }  // namespace accrual::onnx
