@@ -5,6 +5,7 @@
 #include "common/files.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "server/run_folder.h"
 #include "worker/onnx/export.h"
 
 namespace accrual {
@@ -27,7 +28,22 @@ absl::Status CheckReplaceable(const std::filesystem::path& path, const v1::Job& 
   return BadInput(path.string(), " is your own file; choose another name, or add --overwrite");
 }
 
+absl::Status ExportWeights(const Flags& flags) {
+  std::error_code ignored;
+  const std::filesystem::path file = std::filesystem::absolute(flags.file, ignored);
+  // Later commands would take it for the run's result.
+  if ((file.filename() == kModelFile || file.filename() == kBestModelFile) &&
+      std::filesystem::equivalent(file.parent_path(), flags.model.folder, ignored)) {
+    return BadInput(flags.file.string(), " is for the run itself to write; choose another name");
+  }
+  if (!flags.overwrite && std::filesystem::exists(file, ignored)) {
+    return BadInput(flags.file.string(), " exists; choose another name, or add --overwrite");
+  }
+  return SaveTrainedWeights(flags.model, flags.file);
+}
+
 absl::Status Run(const Flags& flags) {
+  if (flags.file.extension() == ".safetensors") return ExportWeights(flags);
   ASSIGN_OR_RETURN(const TrainedModel model, LoadTrainedModel(flags.model));
   if (!flags.overwrite) RETURN_IF_ERROR(CheckReplaceable(flags.file, model.job));
   const std::string weights_file = flags.file.filename().string() + ".weights";
@@ -50,10 +66,16 @@ absl::Status Run(const Flags& flags) {
 Command AddExport(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App* command =
-      app.add_subcommand("export", "Writes a trained model as ONNX, with its input scaling");
+      app.add_subcommand("export", "Writes a run's model as ONNX, or its weights as safetensors");
   flags->model.AddTo(*command);
-  command->add_option("FILE", flags->file, "The file to write, such as model.onnx")->required();
-  command->add_flag("--overwrite", flags->overwrite, "Replaces a file that is not an export");
+  command
+      ->add_option("FILE", flags->file,
+                   "The file to write, such as model.onnx or weights.safetensors")
+      ->required();
+  command->add_option("--checkpoint", flags->model.checkpoint, "Uses the checkpoint of this update")
+      ->type_name("UPDATE")
+      ->excludes("--best");
+  command->add_flag("--overwrite", flags->overwrite, "Replaces a file that is not an ONNX export");
   return {command, [flags](Console&) { return Run(*flags); }};
 }
 

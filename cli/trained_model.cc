@@ -1,8 +1,11 @@
 #include "cli/trained_model.h"
 
+#include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include <numeric>
+#include <ranges>
+#include <set>
 
 #include "cli/open_hardware.h"
 #include "common/safetensors.h"
@@ -16,13 +19,51 @@
 namespace accrual {
 namespace {
 
-absl::StatusOr<Floats> CheckpointWeights(const Disk& disk, const v1::Job& job) {
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint,
-                   Annotate(CheckpointStore(disk).LoadNewestWhole(), "the run has not finished"));
-  RETURN_IF_ERROR(CheckSameJob(disk, checkpoint.manifest.job(), job));
-  spdlog::info("the run has not finished; using its checkpoint of update {}",
-               FormatCount(checkpoint.manifest.position().version()));
-  return checkpoint.buffers.front();
+absl::StatusOr<Checkpoint> CheckpointOfUpdate(const Disk& disk, int64_t update) {
+  CheckpointStore store(disk);
+  ASSIGN_OR_RETURN(const CheckpointNames names, store.ListAll());
+  std::set<int64_t> updates;
+  // After a return to an earlier checkpoint, the later incarnation's is the one that counts.
+  for (const CheckpointName& name : std::views::reverse(names)) {
+    updates.insert(name.id.version);
+    if (name.id.version != update) continue;
+    if (!HasAllShards(names, name)) {
+      return BadInput(disk.PathOf(kCheckpointFolder), " has not every shard's file of update ",
+                      update, "; copy all ", name.shards, " into it, or choose another update");
+    }
+    absl::StatusOr<Checkpoint> checkpoint = store.LoadWhole(name);
+    if (!absl::IsDataLoss(checkpoint.status())) return checkpoint;
+    return BadInput(checkpoint.status().message(), "; choose another update");
+  }
+  if (updates.empty()) return BadInput(disk.PathOf(kCheckpointFolder), " holds no checkpoint");
+  return BadInput(disk.PathOf(kCheckpointFolder), " has no checkpoint of update ", update,
+                  "; choose one of ", absl::StrJoin(updates, ", "));
+}
+
+// The file of the weights that the flags choose; empty if they are in a checkpoint.
+absl::StatusOr<std::string_view> WeightsFile(const ModelFlags& flags, const Disk& disk) {
+  if (flags.best && !disk.Has(kBestModelFile)) {
+    return BadInput(disk.PathOf(kBestModelFile),
+                    " is missing: no epoch was validated; leave out --best");
+  }
+  if (flags.best) return kBestModelFile;
+  return !flags.checkpoint && disk.Has(kModelFile) ? kModelFile : std::string_view();
+}
+
+absl::StatusOr<Checkpoint> ChosenCheckpoint(const ModelFlags& flags, const Disk& disk) {
+  ASSIGN_OR_RETURN(Checkpoint checkpoint, flags.checkpoint
+                                              ? CheckpointOfUpdate(disk, *flags.checkpoint)
+                                              : Annotate(CheckpointStore(disk).LoadNewestWhole(),
+                                                         "the run has not finished"));
+  if (disk.Has(kJobFile)) {
+    ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(flags.folder));
+    RETURN_IF_ERROR(CheckSameJob(disk, checkpoint.manifest.job(), file.job));
+  }
+  if (!flags.checkpoint) {
+    spdlog::info("the run has not finished; using its checkpoint of update {}",
+                 FormatCount(checkpoint.manifest.position().version()));
+  }
+  return checkpoint;
 }
 
 }  // namespace
@@ -36,8 +77,8 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
   ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(flags.folder));
   if (IsExternal(file.job)) {
     return BadInput(flags.folder.string(),
-                    ": its model is external, so only your program can run it; load ", kModelFile,
-                    " there with load_state_dict");
+                    ": its model is external, so only your program can run it; ",
+                    "`accrual export DIR FILE.safetensors` writes its weights for load_state_dict");
   }
   const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
   ASSIGN_OR_RETURN(const v1::ModelInfo info, ReadModelInfo(*disk, file.job));
@@ -45,13 +86,29 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
   if (!info.has_graph()) {
     ASSIGN_OR_RETURN(model.graph, BuildGraph(file));
   }
-  const std::string_view name = flags.best ? kBestModelFile : kModelFile;
-  if (flags.best && !disk->Has(name)) {
-    return BadInput(disk->PathOf(name), " is missing: no epoch was validated; leave out --best");
+  ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
+  if (name.empty()) {
+    ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
+    model.weights = checkpoint.buffers.front();
+  } else {
+    ASSIGN_OR_RETURN(model.weights, LoadWeights(disk->PathOf(name), model.graph));
   }
-  ASSIGN_OR_RETURN(model.weights, disk->Has(name) ? LoadWeights(disk->PathOf(name), model.graph)
-                                                  : CheckpointWeights(*disk, model.job));
   return model;
+}
+
+absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::path& file) {
+  const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
+  // Checkpoints are enough: their manifest describes the tensors.
+  if (!disk->Has(kCheckpointFolder)) RETURN_IF_ERROR(LoadStoredJob(flags.folder).status());
+  const std::unique_ptr<Disk> out = OpenDisk(file.has_parent_path() ? file.parent_path() : ".");
+  ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
+  if (!name.empty()) {
+    ASSIGN_OR_RETURN(const Bytes bytes, disk->Read(name));
+    return out->Write(file.filename().string(), {bytes.view});
+  }
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
+  return SaveWeights(*out, file.filename().string(), checkpoint.manifest.graph(),
+                     checkpoint.buffers.front());
 }
 
 absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,

@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 
 #include "cli/device_flags.h"
 #include "proto/graph.pb.h"
@@ -16,6 +17,7 @@ namespace accrual {
 struct ModelFlags {
   std::filesystem::path folder;
   bool best = false;
+  std::optional<int64_t> checkpoint;  // Its update. Only `export` has this flag.
   DeviceFlags device;
 
   // Without the device's flags.
@@ -30,6 +32,9 @@ struct TrainedModel {
 };
 
 absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags);
+
+// Writes what model.safetensors holds, or would hold, for any model: also an external one.
+absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::path& file);
 
 // Calls `pass` with a replica that is prepared for all of the data set's rows, and the weights.
 absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,
