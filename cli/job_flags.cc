@@ -16,10 +16,10 @@ void JobFlags::AddTo(CLI::App& app) {
       ->allow_extra_args(false);
 }
 
-absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool follower) {
+absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool skip_onnx) {
   CheckedJob job;
   ASSIGN_OR_RETURN(job.file, LoadJob(flags.path, flags.overrides));
-  if (!IsExternal(job.file.job) && (!follower || !job.file.job.model().has_onnx())) {
+  if (!IsExternal(job.file.job) && (!skip_onnx || !job.file.job.model().has_onnx())) {
     ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file, &job.file.warnings));
   }
   for (const std::string& warning : job.file.warnings) spdlog::warn("{}", Printable(warning));

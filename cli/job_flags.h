@@ -24,9 +24,9 @@ struct CheckedJob {
   v1::Graph graph;
 };
 
-// Checks all but the data and model.init, and logs the job's warnings. A follower needs no ONNX
-// file, and is left without that graph. An external model has none yet.
-absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool follower = false);
+// Checks all but the data and model.init, and logs the job's warnings. An external model has no
+// graph yet. A server skips an ONNX file: a follower needs none, and FindStartingPoint reads it.
+absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool skip_onnx = false);
 
 // As in "lenet5: 61,706 parameters; bsp; global batch 128 (2 slots x 64)".
 std::string DescribeJob(const v1::Job& job, const v1::Graph& graph);

@@ -184,7 +184,7 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
   if (flags.supervised && flags.index() > 0) {
     spdlog::set_level(spdlog::level::warn);
   } else {
-    ASSIGN_OR_RETURN(CheckedJob loaded, LoadAndCheck(flags.job, /*follower=*/flags.index() > 0));
+    ASSIGN_OR_RETURN(CheckedJob loaded, LoadAndCheck(flags.job, /*skip_onnx=*/true));
     if (!flags.supervised && !loaded.file.job.training().has_slots()) {
       return BadInput(loaded.file.locations.Describe("training.slots"), ": is missing, and a ",
                       "server needs it; set it to the most devices that the job should use");
