@@ -249,10 +249,10 @@ def test_another_run_is_not_resumed_with_its_columns_or_classes_swapped(tmp_path
     assert "resumes from" not in accrual(*command).stderr
 
 
-def test_training_from_an_export_warns_of_scaling_twice(tmp_path, clean):
+def test_training_from_an_export_does_not_scale_twice(tmp_path, clean):
     accrual("export", clean, tmp_path / "wine.onnx")
     job, settings = job_on(tmp_path, text()), sets("model={onnx: wine.onnx}", "optimizer.lr=0")
-    assert "scales its input itself" in accrual("check", job, *settings).stderr
+    assert "scales its input itself" in accrual("check", job, *settings, code=2).stderr
     again = train(job, tmp_path / "out", *settings, *sets("data.standardize=false"))
     assert again["validation_loss"] == pytest.approx(summary(clean)["validation_loss"], rel=1e-4)
     assert (
