@@ -11,7 +11,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/onnx/export.h"
-#include "worker/onnx/losses.h"
+#include "worker/onnx/lost_parts.h"
 #include "worker/onnx/operators.h"
 #include "worker/onnx/tensor_roles.h"
 #include "worker/onnx/torch_notes.h"

@@ -7,7 +7,7 @@
 
 #include "common/status.h"
 #include "common/text.h"
-#include "worker/onnx/losses.h"
+#include "worker/onnx/lost_parts.h"
 #include "worker/onnx/torch_notes.h"
 
 namespace accrual::onnx {

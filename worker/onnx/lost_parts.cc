@@ -1,4 +1,4 @@
-#include "worker/onnx/losses.h"
+#include "worker/onnx/lost_parts.h"
 
 #include <absl/strings/str_join.h>
 
