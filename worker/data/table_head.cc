@@ -60,12 +60,19 @@ bool MixesBlanks(const Sample& tabs, const Sample& spaces, const Reading& readin
   const size_t needed =
       ElementCount(reading.input()) + (reading.labelled() ? reading.target_count() : 0);
   if (spaces.agreement < tabs.agreement || spaces.width < needed) return false;
+  const auto has_enough = [&](const CsvRow& row) {
+    return row.cells.size() - std::ranges::count(row.cells, "") >= needed;
+  };
+  // What stands above a header is a title, such as "Page 1".
+  const auto header = std::ranges::find_if(tabs.rows, [&](const CsvRow& row) {
+    return has_enough(row) && std::ranges::none_of(row.cells, IsNumber);
+  });
   return std::ranges::any_of(spaces.rows, [&](const CsvRow& row) {
-    const auto same = std::ranges::find(tabs.rows, row.number, &CsvRow::number);
+    const auto same = std::ranges::find(header != tabs.rows.end() ? header : tabs.rows.begin(),
+                                        tabs.rows.end(), row.number, &CsvRow::number);
     const size_t numbers = std::ranges::count_if(row.cells, IsNumber);
-    if (same == tabs.rows.end() || row.cells.size() != spaces.width || 2 * numbers < spaces.width)
-      return false;
-    return same->cells.size() - std::ranges::count(same->cells, "") < needed;
+    return same != tabs.rows.end() && row.cells.size() == spaces.width &&
+           2 * numbers >= spaces.width && !has_enough(*same);
   });
 }
 
@@ -77,10 +84,12 @@ absl::StatusOr<Sample> BestSample(std::string_view text, const Reading& reading)
   ASSIGN_OR_RETURN(Sample best, TakeSample(text, '\t', reading));
   for (const char delimiter : {';', '|', ',', ' '}) {
     ASSIGN_OR_RETURN(Sample sample, TakeSample(text, delimiter, reading));
-    if (delimiter == ' ' && best.delimiter == '\t' && MixesBlanks(best, sample, reading))
-      return sample;
-    // Titles and cells have spaces too.
-    if (delimiter == ' ' && sample.agreement < 3 * best.agreement / 2) break;
+    if (delimiter == ' ') {
+      const bool tabs = best.delimiter == '\t';
+      if (tabs && MixesBlanks(best, sample, reading)) return sample;
+      // Titles and cells have spaces too, and rows with tabs agree under both.
+      if (sample.agreement - (tabs ? best.agreement : 0) < 3 * best.agreement / 2) break;
+    }
     // A single column, whose name has a space or whose numbers have commas.
     if (!reading.labelled() && ElementCount(reading.input()) == 1 && !sample.rows.empty() &&
         (sample.rows.front().cells.size() == 1 || sample.rows.back().cells.size() == 1)) {
