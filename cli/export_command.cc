@@ -46,15 +46,16 @@ absl::Status Run(const Flags& flags) {
   if (flags.file.extension() == ".safetensors") return ExportWeights(flags);
   ASSIGN_OR_RETURN(const TrainedModel model, LoadTrainedModel(flags.model));
   if (!flags.overwrite) RETURN_IF_ERROR(CheckReplaceable(flags.file, model.job));
+  const std::vector<double> offsets = OffsetsOf(model.job.data(), model.preprocessing);
   const std::string weights_file = flags.file.filename().string() + ".weights";
   const ExportedModel exported =
       ExportOnnx(model.graph, model.weights,
                  {.name = model.job.name(),
                   .scalings = ScalingsOf(model.job.data(), model.preprocessing),
-                  .offsets = OffsetsOf(model.job.data(), model.preprocessing),
+                  .offsets = offsets,
                   .preprocessing = model.preprocessing,
                   .external_file = weights_file});
-  if (exported.takes_float64) {
+  if (!offsets.empty()) {
     spdlog::info("its input is float64, since float32 would lose the digits of its large numbers");
   }
   if (exported.external) {

@@ -1,5 +1,7 @@
 #include "common/encoding.h"
 
+#include <absl/strings/str_cat.h>
+#include <absl/strings/string_view.h>
 #include <unicode/normalizer2.h>
 #include <unicode/uchar.h>
 #include <unicode/ucnv.h>
@@ -17,11 +19,16 @@ namespace accrual {
 std::string WideEncoding(std::string_view file) {
   // What ICU gives any bytes as UTF-16.
   constexpr int kNoEvidence = 10;
-  constexpr size_t kSampleBytes = 1024;
+  // It looks at 30 bytes, for a mark or for ASCII. A header may have neither, but the last row
+  // does.
+  constexpr size_t kStart = 4;
+  constexpr size_t kEnd = 23;
+  const size_t skipped = (std::max(file.size(), kStart + kEnd) - kStart - kEnd) / 4 * 4;
+  const std::string sample =
+      absl::StrCat(file.substr(0, kStart), absl::ClippedSubstr(file, kStart + skipped));
   UErrorCode error = U_ZERO_ERROR;
   const icu::LocalUCharsetDetectorPointer detector(ucsdet_open(&error));
-  ucsdet_setText(detector.getAlias(), std::to_address(file.begin()),
-                 static_cast<int32_t>(std::min(file.size(), kSampleBytes)), &error);
+  ucsdet_setText(detector.getAlias(), sample.data(), static_cast<int32_t>(sample.size()), &error);
   int32_t count = 0;
   const UCharsetMatch** matches = ucsdet_detectAll(detector.getAlias(), &count, &error);
   // The best come first. Its guesses at narrow encodings need prose, which a table does not have.

@@ -8,9 +8,9 @@ namespace accrual {
 // Of the rules by which a new run reads its data. docs/data.md says how those of 0 differ.
 inline constexpr int kPreprocessingVersion = 1;
 
-// Whether float32 would keep fewer than about four digits of the distances from such a mean.
+// Whether float32 would keep fewer than three digits of the distances from such a mean.
 inline bool IsFarFromZero(double mean, double deviation) {
-  return std::abs(mean) > 1024 * deviation;
+  return std::abs(mean) > 16384 * deviation;
 }
 
 }  // namespace accrual

@@ -31,9 +31,10 @@ absl::Status CheckSameDataset(std::string_view what, const v1::DataInfo& theirs,
     if (!theirs.has_sample() || !standard.has_sample() || theirs.sample() == standard.sample()) {
       return absl::OkStatus();
     }
-    return BadInput("the content of its ", what, " differs from the run's, going by a sample of ",
-                    "its rows; give every worker the same, or start the job with --overwrite. If ",
-                    "the rows are meant to vary, name the data with `fingerprint=` instead");
+    return BadInput(
+        "the content of its ", what, " differs from the run's, going by a sample of ",
+        "its rows; give every worker the same, or go on in a new run with --resume-from. If ",
+        "the rows are meant to vary, give that run's workers one `fingerprint=`");
   }
   return BadInput("its ", what, " differs from the run's (", FormatCount(theirs.rows()),
                   " rows against ", FormatCount(standard.rows()),

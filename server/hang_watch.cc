@@ -20,6 +20,8 @@ constexpr double kWarnSeconds = 30;
 // Times the longest assignment.
 constexpr double kWarnFactor = 10;
 constexpr double kHangFactor = 30;
+// Times the timeout: one call scores the whole set, and can show no progress.
+constexpr double kScorePatience = 10;
 // Each with twice the time of the one before.
 constexpr int kMaxHangs = 3;
 // A hung worker ends itself by its own clock, which may be ahead of this one.
@@ -77,11 +79,13 @@ int HangWatch::HangsOf(const Grant& grant) const {
 }
 
 v1::Lease HangWatch::Watch(const Grant& grant, v1::Lease lease) {
-  const double longest = longest_[grant.kind];
+  // A slow validation must not leave training unwatched.
+  const double longest = std::max(longest_[grant.kind], longest_[v1::Lease::TRAIN]);
+  const double least = grant.kind == v1::Lease::SCORE ? kScorePatience * timeout_ : timeout_;
   const int hangs = HangsOf(grant);
   lease.set_warn_seconds(std::max(WarnSeconds(timeout_), kWarnFactor * longest));
   if (timeout_ > 0) {
-    lease.set_hang_seconds(std::ldexp(std::max(timeout_, kHangFactor * longest), hangs));
+    lease.set_hang_seconds(std::ldexp(std::max(least, kHangFactor * longest), hangs));
   }
   Holder& holder = holders_[grant.worker];
   holder.leases.push_back({grant, lease.warn_seconds(), lease.hang_seconds(), hangs, holder.clock});

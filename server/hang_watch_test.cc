@@ -76,7 +76,8 @@ TEST_F(HangWatchTest, LimitsFollowTheLongestAssignmentOfTheirKind) {
   const v1::Lease later = Lease();
   EXPECT_EQ(later.warn_seconds(), 200);
   EXPECT_EQ(later.hang_seconds(), 600);
-  EXPECT_EQ(Lease({.kind = v1::Lease::VALIDATE}).hang_seconds(), 180);
+  EXPECT_EQ(Lease({.kind = v1::Lease::VALIDATE}).hang_seconds(), 600);
+  EXPECT_EQ(Lease({.kind = v1::Lease::SCORE}).hang_seconds(), 1800);
 }
 
 TEST_F(HangWatchTest, TheTimeoutReplacesTheLeastLimit) {

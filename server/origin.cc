@@ -112,12 +112,13 @@ absl::Status CheckSameMeaning(const v1::Preprocessing& before, const v1::Preproc
        {std::tuple{"columns", &before.columns(), &now.columns()},
         {"classes", &before.classes(), &now.classes()}}) {
     if (std::ranges::equal(*old_list, *new_list)) continue;
-    const auto [was, is] = std::ranges::mismatch(*old_list, *new_list);
-    if (std::multiset(old_list->begin(), old_list->end()) ==
-        std::multiset(new_list->begin(), new_list->end())) {
+    const std::set<std::string_view> known(old_list->begin(), old_list->end());
+    for (int i = 0; i < std::min(old_list->size(), new_list->size()); ++i) {
+      const std::string& is = new_list->Get(i);
+      if (is == old_list->Get(i) || !known.contains(is)) continue;
       return BadInput("--resume-from: the data has its ", what,
-                      " in another order than that run: '", *is, "' in the place of '", *was,
-                      "'; restore the order");
+                      " in another order than that run: '", is, "' in the place of '",
+                      old_list->Get(i), "'; restore the order");
     }
     spdlog::warn("the data has other {} than the run that this one resumes from", what);
   }

@@ -277,6 +277,41 @@ def test_a_typed_table_gives_the_plain_ones_model(tmp_path, plain, way):
     assert model_bytes(tmp_path / "out") == model_bytes(plain)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("name", ["длина стебля растения", "一二三" * 6])
+def test_a_wide_table_needs_no_mark_and_no_latin_header(tmp_path, encoding, name):
+    rows = "".join(f"{i}\t{i % 3}.5\t{i % 2}\r\n" for i in range(6))
+    (tmp_path / "rows.csv").write_bytes(f"\t{name}\tlabel\r\n{rows}".encode(encoding))
+    assert f"features: '{name}'" in accrual("check", linear_job(tmp_path, 1, 2)).stdout
+
+
+@pytest.mark.parametrize("gap", ["\t\t", "  \t\t", "\t"])
+def test_columns_that_are_aligned_with_several_tabs(tmp_path, gap):
+    rows = "".join(f"{i}.5\t\t{i % 3}{gap}{i % 2}\n" for i in range(6))
+    (tmp_path / "rows.csv").write_text(f"width{gap}height\t\tlabel\n{rows}")
+    assert "'width', 'height'" in accrual("check", linear_job(tmp_path, 2, 2)).stdout
+
+
+def test_versions_are_classes_as_they_are_spelled(tmp_path):
+    write_table(tmp_path / "rows.csv", x=[5, 7, 9], label=["1.1", "1.10", "1.2"])
+    assert "'1.1', '1.10', '1.2'" in accrual("check", linear_job(tmp_path, 1, 3)).stdout
+
+
+def test_an_index_with_gaps_is_left_out_too(tmp_path):
+    write_table(tmp_path / "rows.csv", index=COUNT + COUNT // 7, noise=NOISE, label=SORTED)
+    assert "left out: 'index'" in accrual("check", linear_job(tmp_path, 2, 2)).stdout
+
+
+def test_resume_from_refuses_a_class_in_anothers_place(tmp_path):
+    write_table(tmp_path / "rows.csv", x=[5, 7, 9], label=[1, 2, 3])
+    job = linear_job(tmp_path, 1, 3)
+    train(job, tmp_path / "old")
+    write_table(tmp_path / "rows.csv", x=[5, 7, 9], label=[2, 3, 4])
+    arguments = ["--out", tmp_path / "new", "--resume-from", tmp_path / "old"]
+    refusal = accrual("train", job, *arguments, "--set", "training.epochs=99", code=2).stderr
+    assert "'2' in the place of '1'" in refusal
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32-be", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r"], ids=["LF", "CR"])
 def test_a_pasted_job_is_the_plain_one(tmp_path, plain, encoding, end):

@@ -1,5 +1,6 @@
 """What a script does works as in PyTorch, or is refused by name."""
 
+import contextlib
 import copy
 
 import pytest
@@ -359,3 +360,48 @@ def test_observers_are_named_and_train_once_they_have_their_size(cluster, tmp_pa
         backward(expected, batch)
         optimizer.step()
     assert_same_state(model, expected)
+
+
+@pytest.mark.parametrize("in_the_loss", [True, False])
+def test_a_teacher_outside_the_model_is_refused_if_the_loss_needs_it(
+    serving, tmp_path, in_the_loss
+):
+    model = nn.Linear(3, 1)
+    teacher = copy.deepcopy(model)
+    serving(external_job(tmp_path, {"epochs": 4}))
+    refused = pytest.raises(accrual.UsageError, match="changes a Linear outside the model")
+    with refused if in_the_loss else contextlib.nullcontext():
+        with accrual.join(model, regression(24)) as job:
+            for x, y in job.batches():
+                teacher.weight.data.lerp_(model.weight.data, 0.5)
+                job.step(backward(model, (x, y + teacher(x).detach() if in_the_loss else y)))
+                teacher(x)
+    assert not teacher._forward_pre_hooks
+
+
+def test_a_loss_may_differentiate_by_inputs_of_the_scripts_own(serving, tmp_path):
+    def loss_of(model, batch):
+        (slopes,) = torch.autograd.grad(model(grid).sum(), grid, create_graph=True)
+        return mse_loss(model(batch[0]), batch[1]) + slopes.square().mean()
+
+    grid = torch.rand(16, 3, requires_grad=True)
+    model, dataset = nn.Sequential(nn.Linear(3, 1), nn.Tanh()), regression(24)
+    expected = copy.deepcopy(model)
+    serving(external_job(tmp_path, {"epochs": 1}, data=AS_ONE_PROCESS, optimizer={"lr": 0.1}))
+    with accrual.join(model, dataset) as job:
+        for batch in job.batches():
+            (loss := loss_of(model, batch)).backward()
+            job.step(loss)
+    optimizer = torch.optim.SGD(expected.parameters(), lr=0.1)
+    for batch in batches_of(dataset, 8, epochs=1):
+        optimizer.zero_grad()
+        loss_of(expected, batch).backward()
+        optimizer.step()
+    assert_same_state(model, expected)
+
+
+def test_a_local_pass_that_diverges_is_not_taken_for_a_write(serving, tmp_path):
+    training = {"push_every": "epoch", "batch_size": 1}
+    serving(external_job(tmp_path, training, local_optimizer={"lr": 1e9}))
+    with pytest.raises(accrual.JobFailedError, match="diverged"):
+        fit(nn.Linear(3, 1), regression(48))

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from accrual._local_optimizer import is_local
+from accrual._teachers import Teachers
 from accrual._tensors import Tensors
 from accrual.errors import UsageError
 
@@ -53,6 +54,21 @@ def _describe(tensor: Tensor) -> str:
     return f"a tensor of shape {list(tensor.shape)}"
 
 
+def _optimized(optimizers: list[Any]) -> set[int]:
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", []))
+    return {id(tensor) for group in groups for tensor in group["params"]}
+
+
+def _owners(parameters: list[Tensor]) -> list[nn.Module]:
+    """Of those that neither an optimizer of the script's own nor another job has changed."""
+    things = _alive(nn.Module, Optimizer, Tensors)
+    joined = (getattr(thing, "entries", []) for thing in things if isinstance(thing, Tensors))
+    wanted = {id(tensor) for tensor in parameters if tensor.grad is None}
+    wanted -= {id(entry.tensor) for entries in joined for entry in entries}
+    wanted -= _optimized([thing for thing in things if isinstance(thing, Optimizer)])
+    return [t for t in things if wanted & {*map(id, vars(t).get("_parameters", {}).values())}]
+
+
 class Leftovers:
     """Nothing leads from a model to its optimizer, so the process's objects are searched once."""
 
@@ -60,20 +76,34 @@ class Leftovers:
         self._tensors = tensors
         self._schedules: list[tuple[Optimizer | LRScheduler, object]] = []
         self._outside: list[tuple[weakref.ref[Tensor], tuple[Tensor, int] | None]] = []
+        self.teachers = Teachers([], _owners)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        own = {id(entry.tensor) for entry in self._tensors.entries}
-        self._schedules, self._outside = [], []
-        for thing in _alive(Tensor, Optimizer, LRScheduler):
-            if not isinstance(thing, Tensor):
-                if self._trains_the_model(getattr(thing, "optimizer", thing)):
-                    self._schedules.append((thing, _settings(thing)))
-            elif id(thing) not in own and thing.requires_grad and thing.is_leaf:
-                self._outside.append((weakref.ref(thing), _gradient_mark(thing)))
-        thing = None
-        with register_optimizer_step_pre_hook(self._refuse_step):
+        self._search()
+        with self.teachers.hooks, register_optimizer_step_pre_hook(self._refuse_step):
             yield
+
+    def _search(self) -> None:
+        own = {id(entry.tensor) for entry in self._tensors.entries}
+        things = _alive(Tensor, Optimizer, LRScheduler)
+        others = [thing for thing in things if not isinstance(thing, Tensor)]
+        outside = [thing for thing in things if isinstance(thing, Tensor) and id(thing) not in own]
+        self._schedules = [
+            (thing, _settings(thing))
+            for thing in others
+            if self._trains_the_model(getattr(thing, "optimizer", thing))
+        ]
+        optimized = _optimized(others)
+        # Any other tensor with a gradient is an input that the script differentiates by.
+        self._outside = [
+            (weakref.ref(tensor), _gradient_mark(tensor))
+            for tensor in outside
+            if tensor.requires_grad
+            and tensor.is_leaf
+            and (isinstance(tensor, nn.Parameter) or id(tensor) in optimized or tensor.numel() == 1)
+        ]
+        self.teachers = Teachers(outside, _owners)
 
     def check_schedules(self) -> None:
         if any(_settings(thing) != before for thing, before in self._schedules):
@@ -101,8 +131,7 @@ class Leftovers:
 
     def _trains_the_model(self, optimizer: object) -> bool:
         own = {id(entry.tensor) for entry in self._tensors.entries}
-        groups = getattr(optimizer, "param_groups", [])
-        return any(id(tensor) in own for group in groups for tensor in group["params"])
+        return bool(own & _optimized([optimizer]))
 
     def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
         if not is_local(optimizer) and self._trains_the_model(optimizer):

@@ -79,6 +79,7 @@ class Replica:
                 yield from self._train(lease, assignment, score, trailer, arrival)
             contribution = self._accumulator.take(trailer)
         self._program.leftovers.check_schedules()
+        self._program.leftovers.teachers.after_lease()
         score.write(trailer)
         self._session.push(trailer, contribution)
 
@@ -94,6 +95,7 @@ class Replica:
                 self._guard.begin_pass(self._start)
             left -= examples
             score.begin_minibatch(examples)
+            self._program.leftovers.teachers.begin_minibatch()
             accumulate = functools.partial(self._step, assignment, score, index, left == 0)
             minibatch = Minibatch(batch, examples, score, accumulate)
             with self._guard.minibatch(left == 0):
@@ -118,6 +120,7 @@ class Replica:
         counts = scale is not None and weight > 0
         if counts:
             self._program.leftovers.check_gradients(loss)
+            self._program.leftovers.teachers.before_step()
             if not gradients:
                 raise UsageError(
                     "no parameter has a gradient; call loss.backward() before job.step(loss)"

@@ -276,7 +276,13 @@ def changed(known: list[tuple[Entry, Tensor]], indices: list[int]) -> list[int]:
         differ.append(not now.equal(values) if now.is_cpu else (now != values).any())
     if differ and isinstance(differ[0], Tensor):
         differ = torch.stack(differ).tolist()  # The host waits for the GPU only once.
-    return list(itertools.compress(indices, differ))
+    return [index for index in itertools.compress(indices, differ) if not _diverged(*known[index])]
+
+
+def _diverged(entry: Entry, values: Tensor) -> bool:
+    """Whether it differs from those values only in that NaN never equals itself."""
+    now = entry.values.to(values.device)
+    return torch.allclose(now, values.to(now.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def fall(entry: Entry, start: Tensor) -> Tensor:

@@ -65,13 +65,16 @@ void History::AddProgress(const Line& line) {
     if (stretches_.size() == kMaxPoints) HalveStretches();
     stretches_.emplace_back();
   }
-  stretches_.back().Extend({place_, line.Number("train_loss") * (place_.examples - before.examples),
+  // Examples whose labels were all ignored have no loss.
+  const double scored = latest_.train_loss ? place_.examples - before.examples : 0;
+  stretches_.back().Extend({place_, line.Number("train_loss") * scored, scored,
                             line.Number("staleness") * (place_.updates - before.updates), 1});
 }
 
 void History::Stretch::Extend(const Stretch& next) {
   end = next.end;
   loss_sum += next.loss_sum;
+  scored += next.scored;
   staleness_sum += next.staleness_sum;
   lines += next.lines;
 }
@@ -142,7 +145,7 @@ Json History::ToJson() const {
     const double examples = stretch.end.examples - start.examples;
     points.push_back(
         At(stretch.end,
-           {{"loss", Ratio(stretch.loss_sum, examples)},
+           {{"loss", Ratio(stretch.loss_sum, stretch.scored)},
             {"speed", Ratio(examples, stretch.end.seconds - start.seconds)},
             {"staleness", Ratio(stretch.staleness_sum, stretch.end.updates - start.updates)}}));
     start = stretch.end;

@@ -41,7 +41,8 @@ class History {
   // Consecutive `progress` lines. It starts where the stretch before it ends.
   struct Stretch {
     Place end;
-    double loss_sum = 0;       // Over its examples.
+    double loss_sum = 0;
+    double scored = 0;         // The examples of that sum.
     double staleness_sum = 0;  // Over its updates.
     int lines = 0;
 

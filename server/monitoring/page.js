@@ -52,6 +52,7 @@ function workers(run, status) {
   const rows = (live ?? []).map((worker) => {
     const silence = worker.seconds_since_contact;
     if (silence >= 3) return row(worker, [`silent for ${duration(silence)}`, "warn"]);
+    if (worker.seconds_stalled > 0) return row(worker, [`stalled for ${duration(worker.seconds_stalled)}`, "warn"]);
     return row(worker, worker.lanes ? ["working", "good"] : ["loading its data", "faint"]);
   });
   const names = new Set((live ?? []).map((worker) => worker.name));

@@ -19,7 +19,8 @@ class CountingColumn {
 
   // Whether it may still turn out to.
   bool possible() const { return possible_; }
-  // Whether its values are consecutive whole numbers in any order, or, for an id, all different.
+  // Whether its values are consecutive whole numbers in any order, or, if it is named so, all
+  // different.
   bool Counts() const;
   // Whether its name says so too, as with "Id", "row" or "PassengerId".
   bool named_so() const { return is_id_ || is_index_; }

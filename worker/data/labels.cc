@@ -28,6 +28,12 @@ bool IsCode(std::string_view text, double number) {
          ((text.size() > 1 && text.front() == '0') || !IsExact(number));
 }
 
+// As in the version 1.10, which is not 1.1.
+bool EndsInZero(std::string_view text, double number) {
+  return number != std::floor(number) && text.ends_with('0') &&
+         text.find_first_not_of("0123456789.") == std::string_view::npos;
+}
+
 // Whether the numbers in an array may be the names of classes.
 bool GoesByName(const Reading& reading) {
   const auto is_number = [](const std::string& name) { return ParseNumber(name).has_value(); };
@@ -232,7 +238,9 @@ std::optional<int> LabelCollector::Find(std::string_view text, std::optional<dou
 }
 
 absl::StatusOr<float> LabelCollector::ClassOf(std::string_view text, std::optional<double> number) {
-  const bool new_code = open_ && number && !reading_.old_rules() && IsCode(text, *number);
+  const bool new_code =
+      open_ && number && !reading_.old_rules() &&
+      (IsCode(text, *number) || (!IsTarget(*number) && EndsInZero(text, *number)));
   if (number && !new_code && numbers_are_classes_ && IsTarget(*number))
     return static_cast<float>(*number);
   if (open_) {

@@ -54,12 +54,22 @@ absl::StatusOr<Sample> TakeSample(std::string_view text, char delimiter, const R
 
 bool IsNumber(const std::string& cell) { return ParseCell(cell).has_value(); }
 
-// Whether a row of numbers has too few cells for the model at its tabs, and enough at its spaces
-// too.
+// Whether the tabs only align the columns: they leave gaps, or too few cells for the model in a row
+// of numbers, where tabs and spaces together do not.
 bool MixesBlanks(const Sample& tabs, const Sample& spaces, const Reading& reading) {
   const size_t needed =
       ElementCount(reading.input()) + (reading.labelled() ? reading.target_count() : 0);
   if (spaces.agreement < tabs.agreement || spaces.width < needed) return false;
+  // As where short cells are followed by two tabs.
+  const auto has_gap = [](const CsvRow& row) {
+    return std::ranges::adjacent_find(row.cells, [](const auto& cell, const auto& next) {
+             return cell.empty() && !next.empty();
+           }) != row.cells.end();
+  };
+  if (std::cmp_equal(spaces.agreement, spaces.rows.size()) && reading.data().ignore().empty() &&
+      std::ranges::any_of(tabs.rows, has_gap)) {
+    return true;
+  }
   const auto has_enough = [&](const CsvRow& row) {
     return row.cells.size() - std::ranges::count(row.cells, "") >= needed;
   };

@@ -1,7 +1,6 @@
 #include "worker/onnx/export.h"
 
 #include <algorithm>
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "common/graph.h"
@@ -55,14 +54,6 @@ void Describe(std::string_view name, const Shape& example, onnx::Port& port) {
   for (const int64_t size : example) tensor.mutable_shape()->add_dims()->set_size(size);
 }
 
-// Whether a float32 input would be off by more than a thousandth of a deviation.
-bool TakesFloat64(const ExportOptions& options) {
-  for (size_t i = 0; i < options.offsets.size(); ++i) {
-    if (std::abs(options.offsets[i] * options.scalings[i].factor) > 0x1p14) return true;
-  }
-  return false;
-}
-
 class Writer {
  public:
   using Names = std::vector<std::string>;
@@ -81,7 +72,7 @@ class Writer {
     }
     out_.mutable_nodes()->rbegin()->set_outputs(0, "output");
     Describe("input", ToShape(graph_.input_shape()), *out_.add_inputs());
-    if (TakesFloat64(options)) {
+    if (!options.offsets.empty()) {
       out_.mutable_inputs(0)->mutable_type()->mutable_tensor()->set_type(onnx::Tensor::DOUBLE);
     }
     Describe("output", OutputShape(graph_), *out_.add_outputs());
@@ -117,22 +108,18 @@ class Writer {
   }
 
   std::string Scale(const ExportOptions& options) {
-    std::vector<Scaling> scalings = options.scalings;
+    const std::vector<Scaling>& scalings = options.scalings;
     const std::vector<double>& offsets = options.offsets;
     Shape shape(graph_.input_shape_size(), 1);
     shape[0] = std::ssize(scalings);
     std::string scaled = "input";
-    if (TakesFloat64(options)) {
+    if (!offsets.empty()) {
       AddTensor(onnx::Tensor::DOUBLE, shape)
           .mutable_doubles()
           ->Assign(offsets.begin(), offsets.end());
       Add("Sub", {scaled, latest()});
       SetInteger(Add("Cast", {latest()}), "to", onnx::Tensor::FLOAT);
       scaled = latest();
-    } else {
-      for (size_t i = 0; i < offsets.size(); ++i) {
-        scalings[i].shift -= static_cast<float>(offsets[i] * scalings[i].factor);
-      }
     }
     for (const auto part : {&Scaling::factor, &Scaling::shift}) {
       const bool factor = part == &Scaling::factor;
@@ -276,7 +263,7 @@ ExportedModel ExportOnnx(const v1::Graph& graph, const Floats& weights,
       tensor.set_raw(weights.bytes().substr(offset, length));
     }
   }
-  return {model.SerializeAsString(), external, TakesFloat64(options)};
+  return {model.SerializeAsString(), external};
 }
 
 bool IsOwnExport(std::string_view file) { return file.starts_with(Preamble().SerializeAsString()); }

@@ -17,7 +17,7 @@ inline constexpr std::string_view kOnnxProducer = "accrual";
 struct ExportOptions {
   std::string name;
   std::vector<Scaling> scalings = {};
-  std::vector<double> offsets = {};
+  std::vector<double> offsets = {};  // With any, the input is float64.
   v1::Preprocessing preprocessing = {};
   // A model of over 2 GB keeps its weights in this file beside it: the flat buffer as it is.
   std::string external_file = {};
@@ -26,7 +26,6 @@ struct ExportOptions {
 struct ExportedModel {
   std::string file;
   bool external = false;
-  bool takes_float64 = false;
 };
 
 // For inference, with a batch of any size. It takes unscaled examples.
