@@ -52,7 +52,9 @@ absl::Status PrepareCommand(const Flags& flags, bool threads_given) {
         "ignored");
   }
   const std::string threads = absl::StrCat(plain.threads);
+  const std::string hang_timeout = absl::StrCat(flags.serving.hang_timeout);
   if (setenv("OMP_NUM_THREADS", threads.c_str(), /*replace=*/threads_given ? 1 : 0) != 0 ||
+      setenv("ACCRUAL_HANG_TIMEOUT", hang_timeout.c_str(), /*replace=*/1) != 0 ||
       (flags.data_root &&
        setenv("ACCRUAL_DATA_ROOT", flags.data_root->c_str(), /*replace=*/1) != 0)) {
     return absl::ErrnoToStatus(errno, "cannot pass on the flags");

@@ -141,7 +141,7 @@ class Job:
         return path.read_text() if path.exists() else ""
 
     def has_ended(self):
-        return self["JobState"] not in ("PENDING", "RUNNING", "COMPLETING")
+        return self["JobState"] not in ("PENDING", "RUNNING", "SIGNALING", "COMPLETING")
 
     def _until(self, condition):
         until(lambda: condition() or self.has_ended(), self.log)

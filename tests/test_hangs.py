@@ -35,7 +35,7 @@ class Rows:
     def __len__(self):
         return 32
     def __getitem__(self, row):
-        reach("rows")
+        reach("rows" if joined else "the sample")
         return torch.tensor([row / 32])
 
 def validate(x):
@@ -47,7 +47,9 @@ torch.manual_seed(0)
 model = torch.nn.Linear(1, 1)
 model(torch.ones(1)).backward()
 reach("start")
+joined = False
 with accrual.join(model, Rows(), validation=Rows(), validate=validate) as job:
+    joined = True
     for x in job.batches():
         reach("loop")
         loss = (model(x) - 1).square().mean()
@@ -90,6 +92,13 @@ def test_a_lone_python_worker_that_blocks_is_named_and_replaced(run, calm, tmp_p
     log = run(place, BLOCK, "--hang-timeout", 1)
     assert re.search(r"worker 0 \(.*\) has stalled in round 1.*(\n    .*)*, in reach\n", log)
     assert re.search(r"worker 0 \(.*\) was dropped: it hung", log)
+    assert log.count("a worker hung; starting another") == 1
+    assert model_bytes(tmp_path / "out") == calm
+
+
+def test_a_worker_that_blocks_in_the_sample_of_its_rows_is_replaced(run, calm, tmp_path):
+    log = run("the sample", BLOCK, "--hang-timeout", 1)
+    assert re.search(r"(?s)has stalled before it joined.* in reach\n", log)
     assert log.count("a worker hung; starting another") == 1
     assert model_bytes(tmp_path / "out") == calm
 

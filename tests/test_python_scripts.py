@@ -370,12 +370,12 @@ def test_a_teacher_outside_the_model_is_refused_if_the_loss_needs_it(
     teacher = copy.deepcopy(model)
     serving(external_job(tmp_path, {"epochs": 4}))
     refused = pytest.raises(accrual.UsageError, match="changes a Linear outside the model")
-    with refused if in_the_loss else contextlib.nullcontext():
-        with accrual.join(model, regression(24)) as job:
-            for x, y in job.batches():
-                teacher.weight.data.lerp_(model.weight.data, 0.5)
-                job.step(backward(model, (x, y + teacher(x).detach() if in_the_loss else y)))
-                teacher(x)
+    outcome = refused if in_the_loss else contextlib.nullcontext()
+    with outcome, accrual.join(model, regression(24)) as job:
+        for x, y in job.batches():
+            teacher.weight.data.lerp_(model.weight.data, 0.5)
+            job.step(backward(model, (x, y + teacher(x).detach() if in_the_loss else y)))
+            teacher(x)
     assert not teacher._forward_pre_hooks
 
 

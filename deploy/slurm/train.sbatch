@@ -203,7 +203,7 @@ after_interruption() {
   # A job that is no longer running was cancelled, which a requeue would undo, or is already requeued.
   read -r state preempted < <(squeue --noheader --jobs="$id" --Format=State,PreemptTime:40) ||
     state=RUNNING
-  if [[ $signal == TERM || $state != RUNNING ]]; then
+  if [[ $signal == TERM || ! $state =~ ^(RUNNING|SIGNALING)$ ]]; then
     say "stopped; the run resumes from its checkpoint when it is requeued or submitted again"
     return
   elif [[ ${preempted:-} == [0-9]* ]]; then

@@ -24,6 +24,7 @@ from accrual._session import Finished, Lost, Session
 from accrual._settings import File, Settings
 from accrual._tensors import Tensors
 from accrual._validation import ScoreAll, Validate
+from accrual._watchdog import watching_start
 from accrual.errors import NoServerError, UsageError
 
 _log = logging.getLogger("accrual")
@@ -244,8 +245,10 @@ def join(
     if validation is not None:
         ready.validation.rows = count_rows("validation", validation)
     for info, rows in [(ready.train, dataset), (ready.validation, validation)]:
-        if rows is not None and not content and (sample := hash_sample(rows)) is not None:
-            info.sample = sample
+        if rows is not None and not content:
+            with watching_start(settings.hang_timeout) as progress:
+                if (sample := hash_sample(rows, progress)) is not None:
+                    info.sample = sample
     collate, leftovers = collate_fn or default_collate, Leftovers(tensors)
     program = Program(model, tensors, leftovers, dataset, collate, validation, validate, score)
     return Job(program, ready, settings)

@@ -10,7 +10,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,14 +45,16 @@ def _is_path(value: object) -> bool:
 class _Reading:
     """What one pass over the rows has seen."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, progress: Callable[[], None]) -> None:
         self._exact = hashlib.sha256()
         self._rounded: dict[str, list[_Floats]] = {}  # By their place in a row.
         self._coarse: set[str] = set()
         self._known = False
         seed_everything(0, torch.device("cpu"))
         last = len(dataset) - 1
-        self._add(fetch(dataset, sorted({last * i // (_ROWS - 1) for i in range(_ROWS)})), "", True)
+        for row in sorted({last * i // (_ROWS - 1) for i in range(_ROWS)}):
+            self._add(fetch(dataset, [row]), "", True)
+            progress()
 
     def bits(self) -> bytes:
         parts = (part.tobytes() for parts in self._rounded.values() for part in parts)
@@ -122,11 +124,11 @@ class _Reading:
         self._rounded.setdefault(place, []).append(np.nan_to_num(values, posinf=0, neginf=0))
 
 
-def hash_sample(dataset: Any) -> int | None:
+def hash_sample(dataset: Any, progress: Callable[[], None] = lambda: None) -> int | None:
     """None if the rows cannot be hashed, or a seed does not decide them."""
     with keeping_random_state():
         try:
-            first, second = _Reading(dataset), _Reading(dataset)
+            first, second = _Reading(dataset, progress), _Reading(dataset, progress)
         except Exception:  # A row that cannot be loaded raises again when its turn comes.
             return None
     return first.hash() if first.bits() == second.bits() else None

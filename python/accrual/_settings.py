@@ -162,6 +162,8 @@ class Settings:
         self.place = self._server or f"the address in {self._file}"
         self.name = _setting("name", name) or f"{socket.gethostname()}:{os.getpid()}"
         self.connect_timeout = _number("connect_timeout", connect_timeout, 600, 0, 10**9)
+        # Until a server gives its own limits.
+        self.hang_timeout = _number("hang_timeout", None, 180, 0, 10**9)
         self.job_over_code = int(_number("job_over_code", None, 1, 1, 255))
         self.no_server_code = int(_number("no_server_code", None, 1, 1, 255))
         # It goes with every call, unless certificates are made from it.

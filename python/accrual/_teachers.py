@@ -29,7 +29,7 @@ class Teachers:
         self, outside: list[Tensor], owners: Callable[[list[Tensor]], list[nn.Module]]
     ) -> None:
         """`owners` gives the modules of those parameters that nothing else accounts for."""
-        self._heads = [
+        self._heads: list[tuple[weakref.ref[Tensor], bytes]] = [
             (weakref.ref(tensor), _head(tensor))
             for tensor in outside
             if type(tensor) is nn.Parameter

@@ -32,6 +32,7 @@ _COMPILERS = (
 _COMPILER_PATIENCE = 10
 # Most steps are over before this, and cost no look at the stacks.
 _LOOK_AFTER_SECONDS = 1
+_START_WARN_SECONDS = 30
 _MAX_FRAMES = 50
 _MAX_STACK_CHARACTERS = 7500
 
@@ -210,3 +211,21 @@ class Watchdog:
         stall.lease, stall.stack, stall.debugged = step.lease.id, stack, debugged
         self._seconds_since_told = 0
         self._send(message)
+
+
+@contextlib.contextmanager
+def watching_start(hang_seconds: float) -> Iterator[Callable[[], None]]:
+    """For work before the worker has a server to tell. Yields what to call after each step."""
+
+    def tell(message: ClientMessage) -> None:
+        if message.stall.stack:
+            _sentinel.say(
+                f"this worker has stalled before it joined. It is at:\n{message.stall.stack}"
+            )
+
+    warn_seconds = min(_START_WARN_SECONDS, hang_seconds / 2 or _START_WARN_SECONDS)
+    with (
+        contextlib.closing(Watchdog(tell)) as watchdog,
+        watchdog.over(Lease(warn_seconds=warn_seconds, hang_seconds=hang_seconds)),
+    ):
+        yield watchdog.progress
