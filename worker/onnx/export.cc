@@ -124,6 +124,7 @@ class Writer {
     for (const auto part : {&Scaling::factor, &Scaling::shift}) {
       const bool factor = part == &Scaling::factor;
       std::vector<float> values;
+      values.reserve(scalings.size());
       for (const Scaling& scaling : scalings) values.push_back(scaling.*part);
       if (std::ranges::count(values, factor ? 1 : 0) == std::ssize(values)) continue;
       scaled = Add(factor ? "Mul" : "Add", {scaled, Constant(shape, values)}).outputs(0);
