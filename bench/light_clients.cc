@@ -15,6 +15,7 @@
 #include "common/dial.h"
 #include "common/heap.h"
 #include "common/status.h"
+#include "common/tls.h"
 #include "common/token_tls.h"
 #include "kernels/cpu/cpu_device.h"
 #include "worker/pusher.h"
@@ -89,6 +90,7 @@ int Main(const std::vector<std::string>& arguments) {
     std::cerr << "usage: light_clients ADDRESS COUNT ROWS auto|grpc [TOKEN]\n";
     return 2;
   }
+  KeepTlsUntilTheEnd();
   DialOptions options{.share_memory = arguments[3] == "auto"};
   if (arguments.size() > 4) {
     const absl::StatusOr<Credentials> credentials = CredentialsFromToken(arguments[4]);

@@ -7,6 +7,7 @@
 #include "common/chunks.h"
 #include "common/dial.h"
 #include "common/testing.h"
+#include "common/tls.h"
 #include "common/token_tls.h"
 
 namespace accrual {
@@ -18,6 +19,8 @@ constexpr size_t kSize = 2 * kChunkElements + 5;
 
 class ListenerTest : public testing::Test {
  protected:
+  static void SetUpTestSuite() { KeepTlsUntilTheEnd(); }
+
   void SetUp() override {
     v1::ClientMessage hello;
     hello.mutable_hello()->set_name("test");
