@@ -2,7 +2,7 @@
 channels:
   - conda-forge
 dependencies:
-  - python=3.13
+  - python=3.12
   - cryptography
   - matplotlib-base=3.10
   - numpy=2
@@ -10,18 +10,25 @@ dependencies:
   - pip
   - pytest=8
   - pytest-xdist=3
-  - pytorch-cpu=2.14.1
+  - pytorch-cpu=2.13.0
   - pyyaml=6
-  - safetensors=0.7
+  - safetensors
   - scikit-learn=1
   - selenium=4
+  - torchvision=0.28
   # conda-forge has no builds of these that solve beside this PyTorch.
   - pip:
+      - accelerate==1.16.*
+      - datasets==5.2.*
       - grpcio==1.*
       - grpcio-tools==1.*
       - onnx==1.24.*
       - onnxruntime==1.32.*
       - onnxscript==0.7.*
-      - torchvision==0.29.1
+      - peft==0.22.*
+      - timm==1.0.*
+      - transformers==5.27.*
       - types-grpcio
       - types-protobuf
+      - types-tqdm
+      - webdataset==1.0.*

@@ -59,6 +59,11 @@ void PrintPreprocessing(const v1::Preprocessing& found) {
 absl::Status Run(const Flags& flags) {
   ASSIGN_OR_RETURN(const CheckedJob checked, LoadAndCheck(flags.job));
   const v1::Job& job = checked.file.job;
+  if (checked.file.incomplete) {
+    std::cout << Printable(job.name())
+              << ": the first worker brings the model, the rows and the optimizer\n";
+    return absl::OkStatus();
+  }
   if (IsExternal(job)) {
     std::cout << DescribeJob(job, checked.graph)
               << "\nthe first worker brings the model and the rows\n";

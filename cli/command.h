@@ -17,12 +17,13 @@ struct Command {
   std::function<absl::Status(Console&)> run;
   // If set, receives the arguments that follow `-- PROGRAM`, unparsed. CLI11 would split an
   // argument in brackets.
-  std::vector<std::string>* arguments = nullptr;
+  std::function<void(std::vector<std::string>)> take_arguments = {};
 };
 
 Command AddTrain(CLI::App& app);
 Command AddServer(CLI::App& app);
 Command AddWorker(CLI::App& app);
+Command AddAgent(CLI::App& app);
 Command AddStatus(CLI::App& app);
 Command AddCredentials(CLI::App& app);
 Command AddCheck(CLI::App& app);

@@ -31,11 +31,11 @@ absl::Status Run(int argc, char** argv, Console& console) {
   const std::vector<Command> commands = {AddTrain(app),   AddServer(app),      AddWorker(app),
                                          AddStatus(app),  AddCredentials(app), AddCheck(app),
                                          AddEval(app),    AddPredict(app),     AddExport(app),
-                                         AddCompare(app), AddDevices(app)};
+                                         AddCompare(app), AddDevices(app), AddAgent(app)};
   std::vector<std::string> names;
   names.reserve(commands.size());
   for (const Command& command : commands) {
-    names.push_back(command.flags->get_name());
+    if (!command.flags->get_group().empty()) names.push_back(command.flags->get_name());
     const auto set_format = [&](const std::string& format) {
       if (format == "json") console.UseJson();
     };
@@ -45,16 +45,16 @@ absl::Status Run(int argc, char** argv, Console& console) {
     command.flags->footer(
         "Every flag can come from a variable, as --log-format from ACCRUAL_LOG_FORMAT.");
   }
-  if (argc > 1 && argv[1][0] != '-' && std::ranges::find(names, argv[1]) == names.end()) {
+  if (argc > 1 && argv[1][0] != '-' && app.get_subcommand_no_throw(argv[1]) == nullptr) {
     return BadInput("unknown command '", argv[1], "'; ", Suggest(argv[1], names));
   }
   for (const Command& command : commands) {
-    if (command.arguments == nullptr || argc < 2 || command.flags->get_name() != argv[1]) continue;
+    if (!command.take_arguments || argc < 2 || command.flags->get_name() != argv[1]) continue;
     const std::span<char*> words(argv, argc);
     const auto mark = std::ranges::find(words, std::string_view("--"));
     if (words.end() - mark < 2) continue;
-    command.arguments->assign(mark + 2, words.end());
-    argc -= static_cast<int>(command.arguments->size());
+    command.take_arguments({mark + 2, words.end()});
+    argc -= static_cast<int>(words.end() - mark - 2);
   }
   try {
     app.parse(argc, argv);

@@ -29,6 +29,7 @@
 #include "launcher/supervisor.h"
 #include "server/event.h"
 #include "server/leader/leader.h"
+#include "server/leader/script_waiter.h"
 #include "server/monitoring/metrics_watcher.h"
 #include "server/monitoring/monitor.h"
 #include "server/monitoring/trace.h"
@@ -48,6 +49,7 @@ struct Wait {
   std::string_view what;
   double seconds = 0;
   std::string_view remedy;
+  std::vector<Event>* held = nullptr;  // Takes the events of streams.
 };
 
 // Repeats `attempt` while it returns kUnavailable. Meanwhile it answers the status requests in
@@ -64,12 +66,14 @@ auto Await(const ServerFlags& flags, const Wait& wait, BlockingQueue<Event>& eve
     if (first) spdlog::info("{}; waiting up to {}", Printable(cause), FormatDuration(wait.seconds));
     const auto next = steady_clock::now() + std::chrono::milliseconds(250);
     while (steady_clock::now() < next) {
-      const Event event = events.PopUntil(next).value_or(event::Tick{});
+      Event event = events.PopUntil(next).value_or(event::Tick{});
       if (std::holds_alternative<event::Interrupt>(event)) return Interrupted();
       if (const auto* asked = std::get_if<event::Asked>(&event)) {
         asked->answer->set_state(absl::StrCat("waiting for ", wait.what));
         asked->answer->set_shard(flags.index());
         asked->answer->set_shards(flags.shards());
+      } else if (wait.held != nullptr && !std::holds_alternative<event::Tick>(event)) {
+        wait.held->push_back(std::move(event));
       }
     }
   }
@@ -113,6 +117,10 @@ absl::StatusOr<ListenOptions> PrepareToListen(const ServerFlags& flags, const Ad
   return ListenOptions{address, credentials, flags.serving.lease_seconds,
                        MakeRoomForConnections(flags.max_connections),
                        flags.serving.transport == "auto"};
+}
+
+std::filesystem::path DefaultFolder(const v1::Job& job) {
+  return std::filesystem::path("runs") / job.name();
 }
 
 // What a server has set up, whichever shard it is.
@@ -177,7 +185,7 @@ absl::Status Follow(const Server& server, const std::optional<CheckedJob>& job) 
   offer.set_index(flags.index());
   offer.set_count(flags.shards());
   offer.set_address(own.ToString());
-  if (job) *offer.mutable_job() = job->file.job;
+  if (job && !job->file.incomplete) *offer.mutable_job() = job->file.job;
   Follower follower(offer, loop.runtime());
   loop.Follow(
       {{flags.peers.front(), {}}, Seconds(flags.connect_timeout), {server.listen.credentials}});
@@ -207,7 +215,30 @@ absl::Status PrintResult(const Disk& disk) {
   return absl::OkStatus();
 }
 
-absl::Status Lead(const Server& server, CheckedJob& job, Console& console) {
+// Listens until a worker's script has completed the job. Returns the events for the leader.
+absl::StatusOr<std::vector<Event>> AwaitScript(const Server& server, JobFile& job,
+                                               std::filesystem::path& out) {
+  const ServerFlags& flags = server.flags;
+  RETURN_IF_ERROR(Listen(server).status());
+  NotifySupervisor(server.supervisor_pipe, kWaitingMessage);
+  if (!flags.supervised) spdlog::info("the first worker's script brings the job");
+  ScriptWaiter waiter(job, server.loop.runtime().clock,
+                      {flags.supervised || flags.until_eof ? std::optional(flags.min_workers) : std::nullopt,
+                       flags.worker_timeout, flags.shards()});
+  RETURN_IF_ERROR(server.loop.Run(waiter));
+  if (flags.serving.out.empty()) {
+    out = waiter.out().empty() ? DefaultFolder(job.job) : std::filesystem::path(waiter.out());
+  } else if (std::error_code ignored; !waiter.out().empty() &&
+             std::filesystem::absolute(out, ignored) != std::filesystem::absolute(waiter.out(), ignored)) {
+    spdlog::warn("--out {} wins over the script's {}", Printable(out.string()),
+                 Printable(waiter.out()));
+  }
+  return waiter.TakeEvents();
+}
+
+// With `earlier` events, it is listening already.
+absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earlier,
+                  Console& console) {
   const ServerFlags& flags = server.flags;
   EventLoop& loop = server.loop;
   const Disk& disk = loop.runtime().disk;
@@ -225,18 +256,17 @@ absl::Status Lead(const Server& server, CheckedJob& job, Console& console) {
     watchers.on_span = std::bind_front(&Trace::Add, trace.get());
   }
   const bool external = IsExternal(job.file.job);
-  bool listening = false;
+  bool listening = !earlier.empty();
   if (start.finished) {
     spdlog::info("this job has already finished in {}; --overwrite trains it again",
                  Printable(disk.PathOf("")));
     // For workers and followers that missed the end of the job before this server restarted.
-    listening = (!flags.supervised || external) && Listen(server).ok();
+    listening = listening || ((!flags.supervised || external) && Listen(server).ok());
     WriteMissingReport(disk, server.watcher);
   } else {
     spdlog::info("{}", description);
     if (!external) WarnOfUnevenShards(job, flags.shards());
-    RETURN_IF_ERROR(Listen(server).status());
-    listening = true;
+    if (!std::exchange(listening, true)) RETURN_IF_ERROR(Listen(server).status());
     NotifySupervisor(server.supervisor_pipe,
                      absl::StrCat(kListeningMessage, absl::CEscape(disk.PathOf(""))));
   }
@@ -248,12 +278,14 @@ absl::Status Lead(const Server& server, CheckedJob& job, Console& console) {
                  .follower_timeout = flags.connect_timeout,
                  .worker_timeout = flags.worker_timeout,
                  .start_from = std::move(start.origin),
+                 .start_constants = std::move(start.constants),
                  .new_run = absl::Uniform<uint64_t>(absl::BitGen()) | 1,
                  .overwrite = flags.serving.overwrite,
                  .finished = start.finished,
                  .on_started = [&] { NotifySupervisor(server.supervisor_pipe, kStartedMessage); },
                  .on_working = [&] { NotifySupervisor(server.supervisor_pipe, kWorkingMessage); },
                  .watchers = watchers});
+  for (Event& event : std::exchange(earlier, {})) leader.Handle(std::move(event));
   absl::Status outcome = loop.Run(leader);
   console.HideProgress();
   Seconds linger(listening && !flags.supervised ? flags.linger : 0);
@@ -268,24 +300,25 @@ absl::Status Lead(const Server& server, CheckedJob& job, Console& console) {
 
 absl::Status Run(const ServerFlags& flags, Console& console) {
   ASSIGN_OR_RETURN(const Address address, flags.ListenAddress());
-  std::filesystem::path out = flags.serving.out;
+  const auto folder = std::make_shared<std::filesystem::path>(flags.serving.out);
+  std::filesystem::path& out = *folder;
   std::optional<CheckedJob> job;
   // A follower only checks its job against shard 0's, which under `train` is the same.
   if (flags.supervised && flags.index() > 0) {
     spdlog::set_level(spdlog::level::warn);
   } else {
     ASSIGN_OR_RETURN(CheckedJob loaded, LoadAndCheck(flags.job, /*skip_onnx=*/true));
-    if (!flags.supervised && !loaded.file.job.training().has_slots()) {
+    if (!flags.supervised && !loaded.file.incomplete && !loaded.file.job.training().has_slots()) {
       return BadInput(loaded.file.locations.Describe("training.slots"), ": is missing, and a ",
                       "server needs it; set it to the most devices that the job should use");
     }
-    if (out.empty()) out = std::filesystem::path("runs") / loaded.file.job.name();
+    if (out.empty()) out = DefaultFolder(loaded.file.job);
     job = std::move(loaded);
   }
   BlockingQueue<Event> events;
-  const StopWatcher stop_watcher([&] { events.Push(event::Interrupt{}); });
+  const StopWatcher stop_watcher([&] { events.Push(event::Interrupt{}); }, flags.until_eof);
   const FileDescriptor supervisor_pipe(flags.supervisor_fd);
-  const std::unique_ptr<Disk> disk = OpenDisk(out);
+  const std::unique_ptr<Disk> disk = OpenDisk(folder);
   FileDescriptor lock;  // It must outlast the watcher, which writes the last file.
   MetricsWatcher watcher(*disk);
   ASSIGN_OR_RETURN(const Credentials given,
@@ -296,12 +329,20 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
   const absl::Cleanup release_monitor = [&] { events.Close(); };
   ASSIGN_OR_RETURN(ListenOptions listen, PrepareToListen(flags, address, given, events));
   if (monitor) listen.page_url = monitor->url();
-  const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out"};
-  ASSIGN_OR_RETURN(lock, Await(flags, wait, events, [&] { return LockShard(out, flags.index()); }));
   EventLoop loop(*disk, events);
   const Server server{flags, listen, supervisor_pipe, watcher, loop};
-  absl::Status outcome =
-      job && flags.index() == 0 ? Lead(server, *job, console) : Follow(server, job);
+  const absl::Status outcome = [&]() -> absl::Status {
+    const bool leads = job && flags.index() == 0;
+    std::vector<Event> earlier;
+    if (leads && job->file.incomplete) {
+      ASSIGN_OR_RETURN(earlier, AwaitScript(server, job->file, out));
+    }
+    const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out",
+                       &earlier};
+    ASSIGN_OR_RETURN(lock,
+                     Await(flags, wait, events, [&] { return LockShard(out, flags.index()); }));
+    return leads ? Lead(server, *job, std::move(earlier), console) : Follow(server, job);
+  }();
   return flags.supervised && absl::IsCancelled(outcome) ? absl::CancelledError("") : outcome;
 }
 

@@ -9,6 +9,7 @@
 #include "cli/flags/credential_flags.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "server/output/progress.h"
 #include "common/net/grpc_client.h"
 #include "server/monitoring/status_json.h"
 
@@ -61,8 +62,8 @@ std::string ToText(const v1::JobStatus& status) {
   }
   if (status.has_checkpoint()) {
     absl::StrAppendFormat(
-        &text, "epoch %d/%d, round %s/%s; %s updates, %s examples, %s examples/s\n", status.epoch(),
-        status.epochs(), FormatCount(status.round()), FormatCount(status.rounds()),
+        &text, "%s, round %s%s; %s updates, %s examples, %s examples/s\n", FormatEpoch(status.epoch(), static_cast<int>(status.epochs())),
+        FormatCount(status.round()), status.rounds() > 0 ? "/" + FormatCount(status.rounds()) : "",
         FormatCount(status.updates()), FormatCount(status.examples()),
         FormatCount(std::llround(status.examples_per_second())));
     absl::StrAppendFormat(&text, "staleness %.2f (max %d); %d shard(s), incarnation %d\n",

@@ -27,6 +27,7 @@ struct Flags {
   std::optional<int> lanes;
   std::optional<std::filesystem::path> data_root;
   std::vector<std::string> command;
+  bool separated = false;  // By `--`.
 };
 
 // Through the environment, which other users of the host cannot read.
@@ -52,6 +53,8 @@ absl::Status PrepareCommand(const Flags& flags, bool threads_given) {
   const std::string threads = absl::StrCat(plain.threads);
   const std::string hang_timeout = absl::StrCat(flags.serving.hang_timeout);
   if (setenv("OMP_NUM_THREADS", threads.c_str(), /*replace=*/threads_given ? 1 : 0) != 0 ||
+      setenv("ACCRUAL_DEFAULT_SLOTS", absl::StrCat(flags.workers).c_str(), /*replace=*/1) != 0 ||
+      setenv("ACCRUAL_TRANSPORT", flags.serving.transport.c_str(), /*replace=*/1) != 0 ||
       setenv("ACCRUAL_HANG_TIMEOUT", hang_timeout.c_str(), /*replace=*/1) != 0 ||
       (flags.data_root &&
        setenv("ACCRUAL_DATA_ROOT", flags.data_root->c_str(), /*replace=*/1) != 0)) {
@@ -61,6 +64,9 @@ absl::Status PrepareCommand(const Flags& flags, bool threads_given) {
 }
 
 absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
+  if (flags.job.path.empty() && flags.command.empty()) {
+    return BadInput("give a job file, or a script as in `-- python train.py`; see `accrual train --help`");
+  }
   RETURN_IF_ERROR(GiveChildrenAToken(flags.credentials));
   if (!flags.command.empty()) RETURN_IF_ERROR(PrepareCommand(flags, app.count("--threads") > 0));
   std::vector<std::string> server;
@@ -77,7 +83,7 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
     server.push_back(
         absl::StrCat("--set=data.root='", absl::StrReplaceAll(root, {{"'", "''"}}), "'"));
   }
-  server.insert(server.end(), {"--", flags.job.path});
+  if (!flags.job.path.empty()) server.insert(server.end(), {"--", flags.job.path});
 
   std::vector<std::vector<std::string>> workers(flags.workers, flags.device.ToArguments());
   for (int i = 0; i < flags.workers; ++i) {
@@ -107,13 +113,13 @@ Command AddTrain(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App* command =
       app.add_subcommand("train", "Trains a job with servers and workers on this host");
-  flags->job.AddTo(*command);
+  flags->job.AddTo(*command, /*needs_path=*/false);
   command->add_option_function<std::string>(
       "COMMAND",
       [flags](const std::string& program) {
         flags->command.insert(flags->command.begin(), program);
       },
-      "After --: the workers' program with its arguments, for `model: external`");
+      "After --: the workers' program with its arguments, such as a PyTorch script");
   command
       ->add_option("--workers", flags->workers,
                    "Worker processes, and the default of training.slots")
@@ -134,8 +140,19 @@ Command AddTrain(CLI::App& app) {
                    "Assignments at once in a worker (default: its share of the cores)")
       ->check(CLI::Range(1, 4096));
   AddDataRootFlag(*command, flags->data_root);
-  return {command, [flags, command](Console& console) { return Run(*flags, *command, console); },
-          &flags->command};
+  const auto run = [flags, command](Console& console) {
+    // Without a job file, the word after `--` has taken its place.
+    const std::filesystem::path first = flags->job.path;
+    if (flags->separated && command->count("COMMAND") == 0 &&
+        (!flags->command.empty() || (first.extension() != ".yaml" && first.extension() != ".yml"))) {
+      flags->command.insert(flags->command.begin(), std::exchange(flags->job.path, {}));
+    }
+    return Run(*flags, *command, console);
+  };
+  return {command, run, [flags](std::vector<std::string> arguments) {
+            flags->command = std::move(arguments);
+            flags->separated = true;
+          }};
 }
 
 }  // namespace accrual

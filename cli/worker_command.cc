@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "cli/command.h"
-#include "cli/flags/credential_flags.h"
+#include "cli/flags/client_flags.h"
 #include "cli/flags/device_flags.h"
 #include "client/session.h"
 #include "common/base/blocking_queue.h"
@@ -23,16 +23,11 @@ namespace accrual {
 namespace {
 
 struct Flags {
-  ServerLocation server;
-  CredentialFlags credentials;
+  ClientFlags client;
   std::string name;
-  std::string transport = "auto";
   DeviceFlags device;
   HardwareShare share;
   std::optional<std::filesystem::path> data_root;
-  double connect_timeout = 600;
-  int job_over_code = kExitFailed;
-  int no_server_code = kExitFailed;
   // Set by `train`, whose server tells the user all about the job and its end.
   bool supervised = false;
 };
@@ -71,11 +66,7 @@ void EndAsHung(const std::string& message) {
 }
 
 absl::Status Run(const Flags& flags) {
-  if (flags.server.address.empty() == flags.server.address_file.empty()) {
-    return BadInput("give either --server HOST:PORT or --server-file FILE");
-  }
-  ASSIGN_OR_RETURN(const Credentials credentials, LoadClientCredentials(flags.credentials));
-  const DialOptions dial = {credentials, flags.transport == "auto"};
+  ASSIGN_OR_RETURN(const DialOptions dial, flags.client.LoadDialOptions());
   CatchStopSignals();  // Before the watchdog's thread, which must inherit the blocked signals.
   // Before the hardware, so that it also covers the hardware's clean-up.
   Watchdog watchdog;
@@ -95,18 +86,15 @@ absl::Status Run(const Flags& flags) {
 
   Worker worker(hardware, flags.data_root);
   absl::Status status = RunClient(
-      {flags.server, std::chrono::duration<double>(flags.connect_timeout), dial}, worker,
+      {flags.client.server, std::chrono::duration<double>(flags.client.connect_timeout), dial}, worker,
       {flags.name.empty() ? absl::StrCat(HostName(), ":", getpid()) : flags.name, share.on_failure,
        stop.get_token(), dial, /*explain_leaving=*/!flags.supervised, EndAsHung});
   if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();
-  if (absl::IsAborted(status) && !failed_here) return WithExitCode(status, flags.job_over_code);
-  if (absl::IsDeadlineExceeded(status) && !failed_here)
-    return WithExitCode(status, flags.no_server_code);
   if (absl::IsCancelled(status)) {
     return absl::CancelledError(flags.supervised ? "" : "interrupted; its work goes to the others");
   }
   if (status.ok()) spdlog::info("the job has finished");
-  return status;
+  return failed_here ? status : WithExitCode(status, flags.client.ExitCode(status));
 }
 
 }  // namespace
@@ -114,37 +102,14 @@ absl::Status Run(const Flags& flags) {
 Command AddWorker(CLI::App& app) {
   const auto flags = std::make_shared<Flags>();
   CLI::App* command = app.add_subcommand("worker", "Computes for a server until its job ends");
-  CLI::Option* server =
-      command->add_option("--server", flags->server.address, "The server's address")
-          ->type_name("HOST:PORT");
-  command->add_option("--server-file", flags->server.address_file, "The server's --address-file")
-      ->type_name("FILE")
-      ->excludes(server);
+  flags->client.AddTo(*command);
   command->add_option("--name", flags->name, "For logs and pages (default: HOST:PID)");
   flags->device.AddTo(*command);
   command
       ->add_option("--lanes", flags->share.lanes,
                    "Assignments at once (default: one a GPU, or cores / threads)")
       ->check(CLI::Range(1, 4096));
-  AddTransportFlag(*command, flags->transport);
   AddDataRootFlag(*command, flags->data_root);
-  command
-      ->add_option("--connect-timeout", flags->connect_timeout,
-                   "How long to wait for the server, each time")
-      ->type_name("SECONDS")
-      ->check(CLI::Range(0, 1'000'000'000).description(""))
-      ->capture_default_str();
-  command
-      ->add_option("--job-over-code", flags->job_over_code,
-                   "Its exit code when the job has failed, so that no retry can help")
-      ->check(CLI::Range(1, 255))
-      ->capture_default_str();
-  command
-      ->add_option("--no-server-code", flags->no_server_code,
-                   "Its exit code after --connect-timeout")
-      ->check(CLI::Range(1, 255))
-      ->capture_default_str();
-  flags->credentials.AddClientTo(*command);
   command->add_option("--index", flags->share.index)->group("");
   command->add_option("--of", flags->share.of)->group("");
   command->add_flag("--supervised", flags->supervised)->group("");

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 
 #include "common/tensor/chunks.h"
 
@@ -16,17 +17,29 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
 
   Connection& connection() const { return connection_; }
 
+  // Sends from `begin` up to `end`, or up to the first element that it has sent before.
   // Returns whether any chunks go. Each has the fields of `header`.
-  bool SendAhead(const v1::ClientMessage& header, const HostBuffer& contribution, size_t begin) {
+  bool SendAhead(const v1::ClientMessage& header, const HostBuffer& contribution, size_t begin,
+                 size_t end) {
     const HostBuffer part = contribution.Slice(shard_.begin(), shard_.end());
-    begin -= std::min<size_t>(begin, shard_.begin());
-    if (begin >= part.size() || (codec_.plain() && connection_.shared_memory().CanLend(part))) {
-      return false;
-    }
-    connection_.Post([self = shared_from_this(), header, part, begin](Connection::Write write) {
-      return self->WriteAhead(header, part, begin, write);
+    const auto within = [&](size_t element) {
+      return std::clamp<size_t>(element, shard_.begin(), shard_.end()) - shard_.begin();
+    };
+    begin = within(begin);
+    end = within(end);
+    if (begin >= end || (codec_.plain() && connection_.shared_memory().CanLend(part))) return false;
+    connection_.Post([self = shared_from_this(), header, part, begin, end](Connection::Write write) {
+      return self->WriteAhead(header, part, begin, end, write);
     });
     return true;
+  }
+
+  void Restart() {
+    connection_.Post([self = shared_from_this()](Connection::Write write) {
+      v1::ClientMessage message;
+      message.set_restart(true);
+      return std::exchange(self->sent_, {}).empty() || write(message);
+    });
   }
 
   void SendRest(v1::ClientMessage trailer, const HostBuffer& contribution) {
@@ -50,35 +63,44 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
  private:
   // Back to front, as the backward pass makes them.
   bool WriteAhead(v1::ClientMessage message, const HostBuffer& part, size_t begin,
-                  Connection::Write write) {
-    for (size_t end = sent_from_.value_or(part.size()); end > begin;) {
+                  size_t end, Connection::Write write) {
+    if (const auto next = sent_.lower_bound(begin); next != sent_.end())
+      end = std::min(end, next->first);
+    if (end > begin) sent_[begin] = end;
+    while (end > begin) {
       const size_t first = end > codec_.plain_end ? std::max(begin, codec_.plain_end) : begin;
       const size_t offset = first + (end - first - 1) / kChunkElements * kChunkElements;
       message.clear_contribution();
       cutter_.Cut(part, offset, end, codec_, *message.mutable_contribution());
       if (!write(message)) return false;
       message.clear_sharing();
-      sent_from_ = end = offset;
+      end = offset;
     }
     return true;
   }
 
   // The trailer goes with the last chunk, so a small model costs one write.
   bool WriteRest(v1::ClientMessage& trailer, HostBuffer part, Connection::Write write) {
-    const std::optional<size_t> sent_from = std::exchange(sent_from_, std::nullopt);
-    if (sent_from == 0) return write(trailer);
-    v1::Chunk& last = *trailer.mutable_contribution();
-    if (auto loan =
-            sent_from || !codec_.plain() ? std::nullopt : connection_.shared_memory().Lend(part)) {
-      *last.mutable_loan() = *std::move(loan);
+    std::map<size_t, size_t> sent = std::exchange(sent_, {});
+    const bool whole = sent.empty();
+    if (auto loan = whole && codec_.plain() ? connection_.shared_memory().Lend(part) : std::nullopt) {
+      *trailer.mutable_contribution()->mutable_loan() = *std::move(loan);
       part = {};  // The loan may be back before this thread runs again, and is then reused.
       return write(trailer);
     }
-    const size_t end = sent_from.value_or(part.size());
-    for (size_t offset = 0; (offset = cutter_.Cut(part, offset, end, codec_, last)) < end;) {
-      v1::ClientMessage message;
-      message.mutable_contribution()->Swap(&last);
-      if (!write(message)) return false;
+    sent[part.size()] = part.size();
+    size_t offset = 0;
+    for (const auto& [begin, end] : sent) {
+      // Even an empty part needs a chunk.
+      while (offset < begin || (whole && !trailer.has_contribution())) {
+        if (trailer.has_contribution()) {
+          v1::ClientMessage message;
+          message.mutable_contribution()->Swap(trailer.mutable_contribution());
+          if (!write(message)) return false;
+        }
+        offset = cutter_.Cut(part, offset, begin, codec_, *trailer.mutable_contribution());
+      }
+      offset = end;
     }
     return write(trailer);
   }
@@ -89,7 +111,7 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
   std::atomic<int> unsent_ = 0;  // Contributions.
   // These two belong to the connection's thread.
   ChunkCutter cutter_;
-  std::optional<size_t> sent_from_;
+  std::map<size_t, size_t> sent_;  // From the begin of each range, its end.
 };
 
 GradientSender::GradientSender(const v1::Seat& seat, const std::vector<Connection*>& connections,
@@ -117,7 +139,15 @@ void GradientSender::SendAhead(const v1::Lease& lease, const HostBuffer& contrib
     header.mutable_slots()->set_count(lease.assignments_size());
   }
   for (const auto& stream : streams_)
-    push.has_chunks |= stream->SendAhead(header, contribution, begin);
+    push.has_chunks |= stream->SendAhead(header, contribution, begin, contribution.size());
+}
+
+void GradientSender::SendBucket(const v1::Lease& lease, const HostBuffer& contribution,
+                                size_t begin, size_t end) {
+  Push& push = under_way_ ? *under_way_ : under_way_.emplace(Push{lease.id()});
+  if (push.lease != lease.id()) return;
+  for (const auto& stream : streams_)
+    push.has_chunks |= stream->SendAhead({}, contribution, begin, end);
 }
 
 void GradientSender::Send(LeaseResult result) {
@@ -125,7 +155,10 @@ void GradientSender::Send(LeaseResult result) {
     return waiting_.push_back(std::move(result));
   }
   const std::optional<Push> push = std::exchange(under_way_, std::nullopt);
-  Finish(result, push && push->has_chunks);
+  for (const auto& stream : streams_) {
+    if (result.restart) stream->Restart();
+  }
+  Finish(result, push && push->has_chunks && !result.restart);
   for (const LeaseResult& next : std::exchange(waiting_, {})) Finish(next, /*has_chunks=*/false);
   // These codecs push each slot by itself, so a slow link would leave a buffer queued for each.
   if (const Codec codec = PushCodec(training_); codec.plain() || codec.remembers()) return;

@@ -19,6 +19,8 @@ class GradientSender {
 
   // As LeaseRunner's on_gradient. Does nothing while another lease's contribution is under way.
   void SendAhead(const v1::Lease& lease, const HostBuffer& contribution, size_t begin);
+  // The same for on_bucket, under a plain codec. No two buckets of a lease may overlap.
+  void SendBucket(const v1::Lease& lease, const HostBuffer& contribution, size_t begin, size_t end);
   // May wait for earlier contributions to leave.
   void Send(LeaseResult result);
 

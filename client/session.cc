@@ -8,6 +8,7 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <semaphore>
 #include <thread>
 
 #include "client/gradient_sender.h"
@@ -19,6 +20,7 @@ namespace accrual {
 namespace {
 
 constexpr double kHeartbeatsInLease = 5;
+constexpr int kPiecesInQueue = 8;
 
 absl::Status CheckSeat(const v1::Seat& seat, const v1::Graph& graph) {
   int64_t end = 0;
@@ -59,17 +61,22 @@ class Session {
   absl::Status Work() {
     v1::ClientMessage hello = Hello();
     hello.mutable_hello()->set_run(run_);
+    if (external_ != nullptr) {
+      hello.mutable_hello()->set_external(true);
+      *hello.mutable_hello()->mutable_script() = external_->Introduce();
+    }
     leader_.Send(hello);
     v1::ServerMessage message;
-    if (!leader_.Receive(message)) return absl::OkStatus();
+    if (!Receive(message)) return absl::OkStatus();
     if (!message.has_welcome()) return absl::InternalError("the server did not send its job");
     welcomed_ = true;
     heartbeat_seconds_ = message.welcome().lease_seconds() / kHeartbeatsInLease;
     leader_.SetHeartbeat(heartbeat_seconds_);
     const v1::Welcome welcome = message.welcome();
+    if (external_ != nullptr) external_->OnWelcome(welcome, leader_.shared_memory().peer_accepts());
     const absl::StatusOr<v1::Ready> ready = trainer_.Prepare(welcome);
     if (!ready.ok()) {
-      if (options_.explain_leaving) {
+      if (options_.explain_leaving && !absl::IsCancelled(ready.status())) {
         SendFailure(ready.status());
         Drain(leader_);
       }
@@ -79,10 +86,16 @@ class Session {
     *reply.mutable_ready() = *ready;
     leader_.Send(reply);
 
-    if (!leader_.Receive(message)) return absl::OkStatus();
+    do {
+      if (!Receive(message)) return absl::OkStatus();
+      if (external_ == nullptr) break;
+      if (message.has_wants_weights()) RETURN_IF_ERROR(SendInitialWeights(message.wants_weights()));
+      if (message.has_constant()) external_->OnConstant(std::move(*message.mutable_constant()));
+    } while (!message.has_seat());
     seat_ = message.seat();
-    RETURN_IF_ERROR(CheckSeat(seat_, welcome.graph()));
+    RETURN_IF_ERROR(CheckSeat(seat_, external_ != nullptr ? seat_.graph() : welcome.graph()));
     RETURN_IF_ERROR(DialFollowers());
+    if (external_ != nullptr) external_->OnSeat(seat_);
     std::vector<Connection*> connections = {&leader_};
     for (const auto& follower : followers_) connections.push_back(follower.get());
     const v1::Training& training = welcome.job().training();
@@ -91,8 +104,45 @@ class Session {
     spdlog::info("joined job {} through {} with {} lane(s): {}", Printable(welcome.job().name()),
                  shares ? "shared memory" : "gRPC", ready->lanes(),
                  absl::StrJoin(ready->platforms(), "; "));
-    RETURN_IF_ERROR(Serve(training));
+    RETURN_IF_ERROR(Serve(training, shares));
     return failure_;
+  }
+
+  // Passes the pieces of an external job's model on.
+  bool Receive(v1::ServerMessage& message) {
+    while (leader_.Receive(message)) {
+      if (external_ == nullptr || message.model_file().empty()) return true;
+      finishing_ = true;
+      external_->OnModelFile(message.model_file());
+    }
+    return false;
+  }
+
+  absl::Status SendInitialWeights(const v1::Graph& graph) {
+    // A large model must not wait in the queue as a whole.
+    const auto queued = std::make_shared<std::counting_semaphore<>>(kPiecesInQueue);
+    const auto send = [&](v1::ClientMessage message) {
+      queued->acquire();
+      const std::shared_ptr<void> sent(nullptr, [queued](void*) { queued->release(); });
+      leader_.Post([sent, message = std::move(message)](Connection::Write write) mutable {
+        return write(message);
+      });
+    };
+    ASSIGN_OR_RETURN(const HostBuffer weights,
+                     external_->InitialWeights(graph, [&](std::string piece) {
+                       v1::ClientMessage message;
+                       message.set_constants(std::move(piece));
+                       send(std::move(message));
+                     }));
+    ForEachChunk(weights, [&](v1::Chunk chunk) {
+      v1::ClientMessage message;
+      *message.mutable_contribution() = std::move(chunk);
+      send(std::move(message));
+    });
+    v1::ClientMessage end;
+    end.mutable_trailer();
+    leader_.Send(std::move(end));
+    return absl::OkStatus();
   }
 
   v1::ClientMessage Hello() const {
@@ -117,15 +167,20 @@ class Session {
     return absl::OkStatus();
   }
 
-  absl::Status Serve(const v1::Training& training) {
+  absl::Status Serve(const v1::Training& training, bool shares) {
     WeightReceiver weights({seat_.shards().begin(), seat_.shards().end()}, &trainer_.allocator(),
                            PushCodec(training).remembers());
     // A stuck device can hold the runner's end up too, which gets the time of the latest lease.
     v1::Lease limits;
     std::optional<StallWatch::Working> ending;
-    const std::unique_ptr<LeaseRunner> runner =
-        trainer_.Start({std::bind_front(&Session::Push, this),
-                        std::bind_front(&Session::PushAhead, this), &watch_});
+    LeaseRunner::Callbacks callbacks = {
+        .on_result = std::bind_front(&Session::Push, this),
+        .on_gradient = std::bind_front(&Session::PushAhead, this),
+        .watch = &watch_,
+        .tell = [this](v1::ClientMessage message) { leader_.Send(std::move(message)); }};
+    if (PushCodec(training).plain() && !(shares && followers_.empty()))
+      callbacks.on_bucket = std::bind_front(&Session::PushBucket, this);
+    const std::unique_ptr<LeaseRunner> runner = trainer_.Start(std::move(callbacks));
     const absl::Cleanup wake_runner = [&] {
       weights.Abandon();
       ending.emplace(&watch_, limits, nullptr);
@@ -136,12 +191,14 @@ class Session {
       readers.emplace_back(
           [&, shard](const std::stop_token& stop) { ReadFollower(shard, weights, stop); });
     }
-    for (v1::ServerMessage message; leader_.Receive(message); message.Clear()) {
+    for (v1::ServerMessage message; Receive(message); message.Clear()) {
       if (!message.leases().empty()) {
         limits.set_warn_seconds(message.leases(0).warn_seconds());
         limits.set_hang_seconds(message.leases(0).hang_seconds());
-        if (message.leases(0).version() > 0) run_ = seat_.run();
-        const auto& arriving = weights.Expect(message.leases(0).version());
+        const v1::Lease& first = message.leases(0);
+        if (first.version() > 0 || external_ != nullptr) run_ = seat_.run();
+        const auto arriving =
+            first.kind() == v1::Lease::SCORE ? nullptr : weights.Expect(first.version());
         RETURN_IF_ERROR(runner->Submit({std::make_move_iterator(message.mutable_leases()->begin()),
                                         std::make_move_iterator(message.mutable_leases()->end())},
                                        arriving));
@@ -174,7 +231,8 @@ class Session {
     }
     const absl::Status end = follower.Finish();
     if (absl::IsInvalidArgument(end)) Push(Annotate(end, absl::StrCat("shard ", shard)));
-    if (!IsLoss(end) || stop.stop_requested()) return;
+    // Once the model is being sent, the followers may exit.
+    if (!IsLoss(end) || stop.stop_requested() || finishing_) return;
     if (!served) unreachable_ = true;
     leader_.Cancel();
   }
@@ -183,6 +241,11 @@ class Session {
     const StallWatch::Waiting waiting(watch_);
     const std::lock_guard lock(push_mutex_);
     if (failure_.ok()) sender_->SendAhead(lease, contribution, begin);
+  }
+
+  void PushBucket(const v1::Lease& lease, const HostBuffer& contribution, size_t begin, size_t end) {
+    const std::lock_guard lock(push_mutex_);
+    if (failure_.ok()) sender_->SendBucket(lease, contribution, begin, end);
   }
 
   void Push(absl::StatusOr<LeaseResult> result) {
@@ -204,7 +267,9 @@ class Session {
   Connection& leader_;
   Trainer& trainer_;
   const ClientOptions& options_;
+  ExternalModel* const external_ = trainer_.external();
   uint64_t& run_;
+  std::atomic<bool> finishing_ = false;
   bool welcomed_ = false;
   std::atomic<bool> unreachable_ = false;  // A follower is.
   double heartbeat_seconds_ = 0;
@@ -226,7 +291,7 @@ SessionEnd RunSession(Connection& leader, Trainer& trainer, const ClientOptions&
 }
 
 absl::Status RunClient(Redialer redialer, Trainer& trainer, const ClientOptions& options) {
-  uint64_t run = 0;
+  uint64_t run = options.run;
   absl::Status loss;
   bool connected = true;
   while (true) {

@@ -22,6 +22,7 @@ struct ClientOptions {
   bool explain_leaving = true;
   // See StallWatch.
   std::function<void(const std::string&)> on_hang = {};
+  uint64_t run = 0;  // As in Hello, for RunClient's first session.
 };
 
 struct SessionEnd {

@@ -30,6 +30,7 @@ OptimizerStep ElementwiseStep(const v1::Optimizer& settings, int64_t step, doubl
       [[fallthrough]];
     case v1::Optimizer::ADAM:
       result.rule = UpdateRule::kAdam;
+      result.amsgrad = settings.amsgrad();
       result.rate = Round(lr / (1 - std::pow(settings.betas(0), t)));
       result.momentum = Round(settings.betas(0));
       result.momentum_gain = Round(1 - settings.betas(0));
@@ -77,7 +78,7 @@ std::optional<float> InitialState(const v1::Optimizer& settings, StateKind kind)
   if (kind == kSecondMoment && step.rule != UpdateRule::kSgd) {
     return static_cast<float>(settings.initial_accumulator_value());
   }
-  if (kind == kMeanGradient && step.centered) return 0;
+  if (kind == kMeanGradient && (step.centered || step.amsgrad)) return 0;
   return std::nullopt;
 }
 
@@ -91,13 +92,17 @@ std::vector<Segment> MakeSegments(const v1::Optimizer& settings, const v1::Graph
     const bool decay = trained && (settings.decay_biases_and_norms() || parameter.shape_size() > 1);
     const bool matrix =
         trained && settings.type() == v1::Optimizer::MUON && parameter.shape_size() == 2;
+    const int group = trained ? parameter.group() : 0;
     if (!segments.empty()) {
       Segment& last = segments.back();
-      if (last.role == role && last.decay == decay && last.rows == 0 && !matrix) continue;
+      if (last.role == role && last.decay == decay && last.group == group && last.rows == 0 &&
+          !matrix) {
+        continue;
+      }
       last.end = parameter.offset();
     }
     segments.push_back({static_cast<size_t>(parameter.offset()), size, decay,
-                        matrix ? parameter.shape(0) : 0, matrix ? parameter.shape(1) : 0, role});
+                        matrix ? parameter.shape(0) : 0, matrix ? parameter.shape(1) : 0, role, group});
   }
   return segments;
 }

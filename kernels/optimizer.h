@@ -28,6 +28,7 @@ struct Segment {
   int64_t rows = 0;
   int64_t columns = 0;
   Role role = Role::kTrained;
+  int group = 0;  // See Parameter.
 };
 
 // Covers the whole flat buffer in as few segments as possible. A matrix's includes the gap after

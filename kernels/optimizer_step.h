@@ -13,6 +13,7 @@ struct OptimizerStep {
   UpdateRule rule = UpdateRule::kSgd;
   bool nesterov = false;
   bool centered = false;
+  bool amsgrad = false;  // Only on the CPU. It keeps the largest second moment in kMeanGradient.
   float rate = 0;
   float gradient_scale = 1;
   float l2 = 0;        // gradient += l2 * weight

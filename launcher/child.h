@@ -27,6 +27,8 @@ class Child {
   static absl::StatusOr<Child> StartCommand(const std::vector<std::string>& command,
                                             const Variables& variables, int pipe_as);
 
+  // One that has not been started.
+  Child() = default;
   Child(Child&& other) noexcept = default;
   Child& operator=(Child&& other) noexcept = default;
   ~Child();
@@ -51,7 +53,7 @@ class Child {
                                     const std::function<void(char** argv)>& exec);
   void Reap();
 
-  pid_t pid_;
+  pid_t pid_ = 0;
   FileDescriptor pipe_;
   ErrorOutput errors_;
   std::string partial_line_;

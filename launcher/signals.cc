@@ -29,15 +29,18 @@ FileDescriptor CatchStopSignals() {
   return FileDescriptor(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
 }
 
-StopWatcher::StopWatcher(std::function<void()> on_stop)
+StopWatcher::StopWatcher(std::function<void()> on_stop, bool until_eof)
     : signals_(CatchStopSignals()),
       wake_(eventfd(0, EFD_CLOEXEC)),
-      thread_([this, on_stop = std::move(on_stop)] {
-        std::array<pollfd, 2> watched = {{{signals_.get(), POLLIN, 0}, {wake_.get(), POLLIN, 0}}};
+      thread_([this, until_eof, on_stop = std::move(on_stop)] {
+        std::array<pollfd, 3> watched = {{{signals_.get(), POLLIN, 0},
+                                          {wake_.get(), POLLIN, 0},
+                                          {until_eof ? STDIN_FILENO : -1, POLLIN, 0}}};
         std::optional<std::chrono::steady_clock::time_point> first;
         for (signalfd_siginfo signal;
              TEMP_FAILURE_RETRY(poll(watched.data(), watched.size(), -1)) > 0 &&
-             read(signals_.get(), &signal, sizeof(signal)) > 0;) {
+             (watched[2].revents != 0 || read(signals_.get(), &signal, sizeof(signal)) > 0);) {
+          watched[2].fd = -1;
           const auto now = std::chrono::steady_clock::now();
           if (first && now > *first + std::chrono::seconds(1)) std::_Exit(kExitInterrupted);
           if (first) continue;

@@ -12,10 +12,11 @@ namespace accrual {
 FileDescriptor CatchStopSignals();
 
 // Calls `on_stop`, on a thread of its own, at the first of those signals. Another, a second or more
-// later, ends the process at once. Create it before any other thread.
+// later, ends the process at once. With `until_eof`, the end of standard input counts as one.
+// Create it before any other thread.
 class StopWatcher {
  public:
-  explicit StopWatcher(std::function<void()> on_stop);
+  explicit StopWatcher(std::function<void()> on_stop, bool until_eof = false);
   ~StopWatcher();
 
  private:

@@ -84,7 +84,7 @@ class Supervisor {
 
   absl::Status Run() {
     ASSIGN_OR_RETURN(Child first, Start(0));
-    processes_.push_back({std::move(first)});
+    processes_.front() = {std::move(first), /*started=*/true};
     while (leader().running()) {
       std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0}};
       for (const Process& process : processes_)
@@ -111,7 +111,8 @@ class Supervisor {
 
  private:
   struct Process {
-    Child child;
+    Child child = {};
+    bool started = false;
     int restarts = 0;
   };
 
@@ -209,7 +210,12 @@ class Supervisor {
       if (line.starts_with(kMonitorMessage)) monitor_ = line.substr(kMonitorMessage.size());
       if (std::string_view rest = line; absl::ConsumePrefix(&rest, kListeningMessage)) {
         absl::CUnescape(rest, &folder_);
-        StartTheRest();
+        StartFrom(1);
+      }
+      if (line == kWaitingMessage && !plan_.command.empty()) StartFrom(addresses_.size());
+      if (line == kWaitingMessage && plan_.command.empty()) {
+        Stop(BadInput("the job has `model: external`, so its workers are your own program; start "
+                      "that, as in `accrual train JOB -- python train.py`"));
       }
     }
     // After one of its own exit codes, it has already printed the error.
@@ -220,11 +226,12 @@ class Supervisor {
     }
   }
 
-  void StartTheRest() {
-    while (!stop_ && processes_.size() < addresses_.size() + plan_.workers.size()) {
-      absl::StatusOr<Child> child = Start(processes_.size());
+  void StartFrom(size_t first) {
+    for (size_t index = first; !stop_ && index < processes_.size(); ++index) {
+      if (processes_[index].started) continue;
+      absl::StatusOr<Child> child = Start(index);
       if (!child.ok()) return Stop(child.status());
-      processes_.push_back({*std::move(child)});
+      processes_[index] = {*std::move(child), /*started=*/true};
     }
   }
 
@@ -305,7 +312,7 @@ class Supervisor {
   const std::vector<std::string> addresses_;
   Console& console_;
   const FileDescriptor signals_ = CatchStopSignals();
-  std::vector<Process> processes_;
+  std::vector<Process> processes_ = std::vector<Process>(addresses_.size() + plan_.workers.size());
   std::string folder_;
   std::string monitor_ = plan_.monitor;
   bool started_ = false;

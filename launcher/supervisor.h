@@ -13,6 +13,8 @@ namespace accrual {
 // The lines by which shard 0 reports its progress to the supervisor, over a pipe.
 // Followed by its address, so that a server which replaces this one can take the same port.
 inline constexpr std::string_view kMonitorMessage = "monitor ";
+// It listens for the worker whose script will bring the job, and has no folder yet.
+inline constexpr std::string_view kWaitingMessage = "waiting";
 // Followed by the output folder, in C's escapes.
 inline constexpr std::string_view kListeningMessage = "listening ";
 // The run is stored in its folder, and no longer waits for --min-workers.

@@ -29,11 +29,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root, PACKAGE)
         folder.mkdir(parents=True)
-        copy_with_imports("wire.proto", folder)
+        copy_with_imports("agent.proto", folder)
         (HERE / PACKAGE).mkdir(exist_ok=True)
         (HERE / PACKAGE / "__init__.pyi").touch()
         arguments = [f"-I{root}", f"-I{files('grpc_tools') / '_proto'}", f"--pyi_out={HERE}"]
-        fresh, installed = Path(root, "wire.binpb"), HERE / PACKAGE / "wire.binpb"
+        fresh, installed = Path(root, "agent.binpb"), HERE / PACKAGE / "agent.binpb"
         arguments += ["--include_imports", f"--descriptor_set_out={fresh}"]
         if protoc.main(["protoc", *arguments, *map(str, sorted(folder.iterdir()))]) != 0:
             sys.exit("protoc failed")

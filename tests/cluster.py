@@ -40,7 +40,7 @@ class Cluster:
     def serve(self, index, *args, out=None):
         self.shards[index] = self._start(
             "server",
-            self.job,
+            *([self.job] if self.job else []),
             *("--out", out or self.folders[index], "--shard", index),
             *("--peers", ",".join(self.addresses), *self.args, *args),
         )

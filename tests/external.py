@@ -60,3 +60,12 @@ def batches_of(dataset, size, epochs=1):
 
 def assert_same_state(model, expected, atol=1e-5):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=atol)
+
+
+def loader_of(dataset, size=4, **options):
+    return torch.utils.data.DataLoader(dataset, size, **options)
+
+
+def network():
+    torch.manual_seed(1)
+    return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))

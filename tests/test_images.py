@@ -22,7 +22,7 @@ from tests.harness import (
     train,
     write_job,
 )
-from tests.vision import torchvision
+import torchvision
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg"))
 CLASSES = ["ankle boot", "bag", "trouser"]

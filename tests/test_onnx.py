@@ -14,7 +14,7 @@ from torch import nn
 from tests import oracle
 from tests.branched import BRANCHED
 from tests.harness import accrual, model_bytes, raw_outputs, sets, train, write_job
-from tests.vision import torchvision
+import torchvision
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters have many.
 

@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import accrual
-from accrual._data import minibatches
-from accrual._messages import Assignment
+from accrual._data import to_device
 from tests import harness
 from tests.certificates import Authority
 from tests.cluster import kill, reserve_port

@@ -14,17 +14,17 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.harness import BINARY, ROOT, TIMEOUT, fashion, summary
-from tests.vision import torchvision
+import torchvision
 
 pytestmark = pytest.mark.slow
 
 
-def walk(folder, title, prelude=""):
+def walk(folder, title):
     """Returns the lines of the output."""
     sections = (ROOT / "docs/walkthroughs.md").read_text().split("\n## ")
     (section,) = [text for text in sections if text.startswith(title)]
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL))
-    (folder / "prepare.py").write_text(prelude + blocks["python"])
+    (folder / "prepare.py").write_text(blocks["python"])
     (folder / "job.yaml").write_text(blocks["yaml"])
     path = f"{Path(BINARY).parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)}
@@ -67,7 +67,7 @@ def test_an_image_folder(tmp_path):
         for index, image in enumerate(images[labels == label][:100, 0]):
             Image.fromarray(image).resize((64, 64)).save(tmp_path / f"photos/{name}/{index}.jpg")
 
-    lines = walk(tmp_path, "An image folder", prelude="import tests.vision\n")
+    lines = walk(tmp_path, "An image folder")
     assert summary(tmp_path / "runs/photos")["validation_accuracy"] > 0.75
     tuned, start = load_file(tmp_path / "runs/photos/model.safetensors"), model.state_dict()
     for name, values in tuned.items():

@@ -9,8 +9,11 @@
 
 namespace accrual {
 
-void JobFlags::AddTo(CLI::App& app) {
-  app.add_option("JOB", path, "The job's YAML file")->required();
+void JobFlags::AddTo(CLI::App& app, bool needs_path) {
+  app.add_option("JOB", path,
+                 needs_path ? "The job's YAML file"
+                            : "The job's YAML file; without one, a PyTorch script brings the job")
+      ->required(needs_path);
   app.add_option("--set", overrides, "Changes a key of the job; repeatable")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
@@ -18,10 +21,11 @@ void JobFlags::AddTo(CLI::App& app) {
 
 absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool skip_onnx) {
   CheckedJob job;
-  ASSIGN_OR_RETURN(job.file, LoadJob(flags.path, flags.overrides));
+  ASSIGN_OR_RETURN(job.file, flags.path.empty() ? JobFromScript(flags.overrides) : LoadJob(flags.path, flags.overrides));
   if (!IsExternal(job.file.job) && (!skip_onnx || !job.file.job.model().has_onnx())) {
     ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file, &job.file.warnings));
   }
+  if (job.file.incomplete) return job;  // Whoever completes it gets its warnings.
   for (const std::string& warning : job.file.warnings) spdlog::warn("{}", Printable(warning));
   return job;
 }

@@ -16,7 +16,8 @@ struct JobFlags {
   std::string path;
   std::vector<std::string> overrides;
 
-  void AddTo(CLI::App& app);
+  // Without a path, the job is external.
+  void AddTo(CLI::App& app, bool needs_path = true);
 };
 
 struct CheckedJob {

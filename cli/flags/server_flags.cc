@@ -17,7 +17,7 @@ CLI::Option* AddSecondsFlag(CLI::App& app, const char* name, Seconds& value, con
 }  // namespace
 
 void ServerFlags::AddTo(CLI::App& app) {
-  job.AddTo(app);
+  job.AddTo(app, /*needs_path=*/false);
   serving.AddTo(app);
   app.add_option("--listen", listen,
                  "Port 0 picks a free one (default: its own of the peers, or 127.0.0.1:7070)")
@@ -47,6 +47,7 @@ void ServerFlags::AddTo(CLI::App& app) {
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();
   app.add_flag("--supervised", supervised)->group("");
+  app.add_flag("--until-eof", until_eof)->group("");
   app.add_option("--news-descriptor", supervisor_fd)->group("");
 }
 

@@ -47,6 +47,8 @@ struct ServerFlags {
   // Set by `train`, which gives the default number of slots, and tells the user of the job's end.
   bool supervised = false;
   int supervisor_fd = -1;
+  // Set by a script that runs alone: the end of standard input is an interruption.
+  bool until_eof = false;
 
   void AddTo(CLI::App& app);
 

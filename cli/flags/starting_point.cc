@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "model/initial_weights.h"
 #include "model/job_graph.h"
+#include "server/checkpoint/constants.h"
 #include "server/checkpoint/store.h"
 #include "server/leader/run_start.h"
 #include "server/output/model_info.h"
@@ -103,7 +104,7 @@ absl::StatusOr<StartingPoint> Continue(const Disk& disk, const StoredRun& stored
   DefaultSlots(stored.job.training().slots(), job);
   RETURN_IF_ERROR(CheckSameJob(disk, stored.job, job));
   RETURN_IF_ERROR(CheckSameModelFiles(disk, stored.job, checked));
-  if (!stored.finished || job.training().epochs() > stored.job.training().epochs()) {
+  if (!stored.finished || Extends(job, stored.job)) {
     return StartingPoint{};
   }
   // The run has finished, so no worker will compare the data's fingerprint.
@@ -155,7 +156,10 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
   }
   if (!flags.resume_from.empty()) {
     ASSIGN_OR_RETURN(Checkpoint other, Annotate(LoadOtherRun(flags, disk, job), "--resume-from"));
-    return StartingPoint{.origin = std::move(other)};
+    ASSIGN_OR_RETURN(Bytes constants,
+                     Annotate(ReadConstants(*OpenDisk(flags.resume_from), other.manifest.graph()),
+                              "--resume-from"));
+    return StartingPoint{.origin = std::move(other), .constants = std::move(constants)};
   }
   DefaultSlots(default_slots, job.file.job);
   if (IsExternal(job.file.job)) return StartingPoint{.origin = Checkpoint{}};

@@ -12,6 +12,7 @@ namespace accrual {
 
 // If neither field is set, the folder's run is resumed.
 struct StartingPoint {
+  Bytes constants = {};  // Those of the origin.
   bool finished = false;
   std::optional<Checkpoint> origin = {};  // Of a new run.
 };

@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "common/tensor/safetensors.h"
 #include "model/job_graph.h"
+#include "server/checkpoint/constants.h"
 #include "server/checkpoint/store.h"
 #include "server/output/model_info.h"
 #include "server/output/run_folder.h"
@@ -106,8 +107,10 @@ absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::
     return out->Write(file.filename().string(), {bytes.view});
   }
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
-  return SaveWeights(*out, file.filename().string(), checkpoint.manifest.graph(),
-                     checkpoint.buffers.front());
+  const v1::Graph& graph = checkpoint.manifest.graph();
+  ASSIGN_OR_RETURN(const Bytes constants, ReadConstants(*disk, graph));
+  return SaveWeights(*out, file.filename().string(), graph, checkpoint.buffers.front(),
+                     constants.view);
 }
 
 absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,

@@ -14,7 +14,8 @@ namespace {
 
 class LocalDisk : public Disk {
  public:
-  explicit LocalDisk(std::filesystem::path root) : root_(std::move(root)) {}
+  explicit LocalDisk(std::shared_ptr<const std::filesystem::path> folder)
+      : folder_(std::move(folder)) {}
 
   std::string PathOf(std::string_view name) const override {
     return name.empty() ? root_ : root_ / name;
@@ -67,12 +68,17 @@ class LocalDisk : public Disk {
   }
 
  private:
-  const std::filesystem::path root_;
+  const std::shared_ptr<const std::filesystem::path> folder_;
+  const std::filesystem::path& root_ = *folder_;
 };
 
 }  // namespace
 
 std::unique_ptr<Disk> OpenDisk(std::filesystem::path folder) {
+  return OpenDisk(std::make_shared<const std::filesystem::path>(std::move(folder)));
+}
+
+std::unique_ptr<Disk> OpenDisk(std::shared_ptr<const std::filesystem::path> folder) {
   return std::make_unique<LocalDisk>(std::move(folder));
 }
 

@@ -35,5 +35,7 @@ class Disk {
 };
 
 std::unique_ptr<Disk> OpenDisk(std::filesystem::path folder);
+// The folder may change until the disk is first used.
+std::unique_ptr<Disk> OpenDisk(std::shared_ptr<const std::filesystem::path> folder);
 
 }  // namespace accrual

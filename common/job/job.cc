@@ -56,6 +56,10 @@ class Resolver {
       RETURN_IF_ERROR(CheckModel());
       RETURN_IF_ERROR(CheckData());
     }
+    if (!job_.has_optimizer() && !file_.incomplete) {
+      return Error("optimizer", "is missing; add it",
+                   IsExternal(job_) ? ", or give accrual.join an `optimizer`" : "");
+    }
     if (job_.optimizer().has_keep_state()) {
       return Error("optimizer.keep_state", "the server's optimizer always keeps its state; move ",
                    "the key to local_optimizer");
@@ -67,6 +71,7 @@ class Resolver {
     if (job_.has_local_optimizer() && !job_.local_optimizer().keep_state()) {
       job_.mutable_local_optimizer()->clear_keep_state();
     }
+    RETURN_IF_ERROR(CheckUpdateRule());
     if (const auto reasons = InexactSettings(job_);
         job_.training().require_exact() && !reasons.empty()) {
       return Error("training.require_exact", "cannot hold, since ", reasons.front(),
@@ -79,7 +84,15 @@ class Resolver {
     FillTypeDefaults(*job_.mutable_optimizer());
     if (job_.has_local_optimizer()) FillTypeDefaults(*job_.mutable_local_optimizer());
     if (IsExternal(job_)) job_.mutable_data();
+    const bool endless = job_.training().has_max_updates() && !job_.training().has_epochs();
+    for (int i = 0; i < job_.script().groups_size(); ++i) {
+      FillTypeDefaults(*job_.mutable_script()->mutable_groups(i));
+    }
     FillDefaults(job_, "");
+    if (endless) job_.mutable_training()->clear_epochs();
+    for (int i = 0; i < job_.script().groups_size(); ++i) {
+      RETURN_IF_ERROR(CheckOptimizer(job_.script().groups(i), absl::StrCat("script.groups.", i)));
+    }
     if (IsExternal(job_)) {
       job_.clear_loss();
       job_.mutable_data()->clear_scale();
@@ -182,6 +195,27 @@ class Resolver {
     *job_.mutable_local_optimizer() = local;
   }
 
+  absl::Status CheckUpdateRule() const {
+    const bool local = job_.has_local_optimizer();
+    if (job_.local_optimizer().amsgrad()) {
+      return Error("local_optimizer.amsgrad", "is only for the servers' optimizer; set it to false");
+    }
+    if (job_.has_script() && !IsExternal(job_))
+      return Error("script", "is for `model: external`; remove it");
+    for (const v1::Optimizer& group : job_.script().groups()) {
+      if (local || group.type() == v1::Optimizer::MUON) {
+        return Error(local ? "training.push_every" : "script.groups",
+                     "local passes and muon need the job's `optimizer`, with its `type`, in place "
+                     "of the script's; add that");
+      }
+    }
+    if (job_.training().has_loss_scale() && (!IsExternal(job_) || !SumsRounds(job_) || local)) {
+      return Error("training.loss_scale", "needs `model: external`, bsp, `accrue: true` and no ",
+                   "local passes; use those, or bfloat16, which needs no scale");
+    }
+    return absl::OkStatus();
+  }
+
   // Writes defaults out, so that a stored job keeps its meaning, and drops keys of other types.
   void FillDefaults(Message& message, const std::string& prefix) {
     const Reflection* reflection = message.GetReflection();
@@ -229,7 +263,7 @@ class Resolver {
     if (schedule.type() == v1::Schedule::STEP && !schedule.has_step_epochs()) {
       return Error("schedule.step_epochs", "is missing; give the epochs between decays");
     }
-    if (schedule.warmup_epochs() > job_.training().epochs()) {
+    if (schedule.warmup_epochs() > MaxEpochs(job_)) {
       Warn("schedule.warmup_epochs", "is longer than the job, so the full rate is never reached");
     }
     return absl::OkStatus();
@@ -244,7 +278,7 @@ class Resolver {
       const bool about_them = key.starts_with("model.") || key.starts_with("data.") ||
                               key == "loss" || key == "label_smoothing" || key == "class_weights";
       if (about_them && key != "model.external" && key != "data.partition" &&
-          key != "data.shuffle") {
+          key != "data.shuffle" && key != "data.drop_last") {
         return unused(key);
       }
     }
@@ -351,8 +385,48 @@ absl::StatusOr<JobFile> ParseJob(const std::string& text, const std::filesystem:
                                  const std::vector<std::string>& overrides) {
   JobFile file;
   ASSIGN_OR_RETURN(file.locations, ReadYaml(text, path.string(), overrides, file.job));
+  // Flags alone change the script's optimizer, unless they name another.
+  if (IsExternal(file.job) && !file.locations.InFile("optimizer") &&
+      !file.job.optimizer().has_type()) {
+    file.incomplete = file.job;
+  }
   RETURN_IF_ERROR(Resolver(file).Resolve(path));
+  if (file.incomplete) {
+    file.incomplete->set_name(file.job.name());
+    file.incomplete->set_folder(file.job.folder());
+  }
   return file;
+}
+
+absl::StatusOr<JobFile> JobFromScript(const std::vector<std::string>& overrides) {
+  ASSIGN_OR_RETURN(JobFile file, ParseJob("model: external", "job", overrides));
+  if (!IsExternal(file.job)) return BadInput("give a job file; see the examples");
+  if (file.incomplete && file.job.name() == "job") file.incomplete->clear_name();
+  return file;
+}
+
+absl::StatusOr<JobFile> CompleteJob(const JobFile& file, const std::string& script) {
+  JobFile whole{.job = {}, .locations = file.locations, .warnings = {}};
+  v1::Job& job = whole.job;
+  RETURN_IF_ERROR(ReadYaml(script, "accrual.join", {}, job).status());
+  const v1::Job given = file.incomplete.value_or(v1::Job());
+  job.MergeFrom(given);
+  if (given.has_schedule() && job.has_script()) {
+    job.mutable_script()->clear_scheduled();
+    job.mutable_script()->clear_plateau_metric();
+  }
+  if (!job.script().groups().empty()) {
+    v1::Optimizer changes = given.optimizer();
+    changes.clear_clip_norm();
+    for (v1::Optimizer& group : *job.mutable_script()->mutable_groups()) {
+      if (!changes.betas().empty()) group.clear_betas();
+      group.MergeFrom(changes);
+    }
+    job.mutable_optimizer()->clear_betas();
+    job.mutable_optimizer()->MergeFrom(job.script().groups(0));
+  }
+  RETURN_IF_ERROR(Resolver(whole).Resolve("job"));
+  return whole;
 }
 
 std::vector<std::string> InexactSettings(const v1::Job& job) {

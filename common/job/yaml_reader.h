@@ -20,6 +20,8 @@ class KeyLocations {
   // Line 0 is the command line.
   void Add(const std::string& key, int line) { lines_[key] = line; }
 
+  bool InFile(const std::string& key) const { return lines_.contains(key) && lines_.at(key) > 0; }
+
   // "FILE:LINE: KEY", with the line of the nearest enclosing key that was written.
   std::string Describe(std::string_view key) const;
 

@@ -40,6 +40,18 @@ inline bool IsTrained(const v1::Parameter& parameter) {
   return parameter.kind() == v1::Parameter::WEIGHT && !parameter.frozen();
 }
 
+// The stretches [begin, end) of the flat buffer that hold tensors that train, in order.
+inline std::vector<std::pair<int64_t, int64_t>> TrainedRanges(const v1::Graph& graph) {
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  bool open = false;
+  for (const v1::Parameter& tensor : graph.parameters()) {
+    if (IsTrained(tensor) && !open) ranges.emplace_back(tensor.offset(), graph.size());
+    if (!IsTrained(tensor) && open) ranges.back().second = tensor.offset();
+    open = IsTrained(tensor);
+  }
+  return ranges;
+}
+
 // The elements at the start of the flat buffer that are not of kind WEIGHT.
 inline int64_t StatisticsCount(const v1::Graph& graph) {
   const auto weight =

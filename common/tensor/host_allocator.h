@@ -12,10 +12,10 @@ class HostAllocator {
   virtual ~HostAllocator() = default;
 
   virtual HostBuffer AllocateHost(size_t count) = 0;
-  // Makes mapped pages such memory if it can; otherwise copies are slower. Returns the handle to
-  // keep in place of `pages`.
+  // Makes the pages of a mapped file such memory if it can; otherwise copies are slower. Returns
+  // the handle to keep in place of `pages`.
   virtual std::shared_ptr<char> PinHost(std::shared_ptr<char> pages, size_t /*bytes*/,
-                                        bool /*writable*/) {
+                                        bool /*writable*/, int /*descriptor*/) {
     return pages;
   }
 };

@@ -34,6 +34,15 @@ bool Convert(std::string_view bytes, std::span<float> values) {
   return true;
 }
 
+// Null unless it is a floating-point type.
+auto ConverterOf(std::string_view type) {
+  return type == "F32"    ? Convert<float>
+         : type == "F16"  ? Convert<hwy::float16_t>
+         : type == "BF16" ? Convert<hwy::bfloat16_t>
+         : type == "F64"  ? Convert<double>
+                          : nullptr;
+}
+
 // Returns what is wrong with the tensor, or nothing once it is copied. May throw Json::exception.
 std::string CopyTensor(const Json& entry, std::string_view data, const v1::Parameter& parameter,
                        const HostBuffer& weights) {
@@ -43,11 +52,7 @@ std::string CopyTensor(const Json& entry, std::string_view data, const v1::Param
                         FormatShape(parameter.shape()));
   }
   const auto type = entry.at("dtype").get<std::string>();
-  const auto convert = type == "F32"    ? Convert<float>
-                       : type == "F16"  ? Convert<hwy::float16_t>
-                       : type == "BF16" ? Convert<hwy::bfloat16_t>
-                       : type == "F64"  ? Convert<double>
-                                        : nullptr;
+  const auto convert = ConverterOf(type);
   if (convert == nullptr) return absl::StrCat("is ", type, " (save it as float32)");
   const auto begin = entry.at("data_offsets").at(0).get<uint64_t>();
   const auto end = entry.at("data_offsets").at(1).get<uint64_t>();
@@ -96,28 +101,61 @@ int BytesOfType(std::string_view dtype) {
   return among({"U64", "I64", "F64", "C64"}) ? 8 : 0;
 }
 
+std::string StoredType(const v1::Parameter& tensor) {
+  return tensor.kind() == v1::Parameter::WORDS ? tensor.dtype() : "F32";
+}
+
+std::string StoredBytes(const v1::Parameter& tensor, const HostBuffer& weights) {
+  const float* values = weights.data() + tensor.offset();
+  const size_t size = ElementCount(tensor.shape()) * BytesOfType(StoredType(tensor));
+  if (tensor.kind() == v1::Parameter::WORDS) return FromWords(values, size);
+  return {reinterpret_cast<const char*>(values), size};
+}
+
+std::string_view BytesOf(const v1::Parameter& constant, std::string_view constants) {
+  return constants.substr(constant.offset(), ElementCount(constant.shape()) *
+                                                 BytesOfType(constant.content().dtype()));
+}
+
+void Decode(const v1::Parameter& constant, std::string_view constants, float* values) {
+  const std::string_view bytes = BytesOf(constant, constants);
+  if (constant.kind() != v1::Parameter::WORDS) {
+    ConverterOf(constant.content().dtype())(
+        bytes, {values, static_cast<size_t>(ElementCount(constant.shape()))});
+    return;
+  }
+  for (size_t i = 0; i < bytes.size(); i += 2) {
+    uint16_t word = 0;
+    std::memcpy(&word, &bytes[i], std::min<size_t>(2, bytes.size() - i));
+    values[i / 2] = word;
+  }
+}
+
 absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
-                         const HostBuffer& weights) {
+                         const HostBuffer& weights, std::string_view constants) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   std::vector<std::string_view> parts(2);  // The header's length and text come first.
   std::deque<std::string> unpacked;
+  const auto type_of = [](const v1::Parameter& tensor) {
+    return tensor.has_content() ? tensor.content().dtype() : StoredType(tensor);
+  };
   // The widest types first, so that every tensor is aligned.
   std::multimap<int, const v1::Parameter*, std::greater<>> by_width;
-  for (const v1::Parameter& parameter : graph.parameters()) {
-    const bool words = parameter.kind() == v1::Parameter::WORDS;
-    by_width.emplace(BytesOfType(words ? parameter.dtype() : "F32"), &parameter);
+  for (const auto* list : {&graph.parameters(), &graph.constants()}) {
+    for (const v1::Parameter& tensor : *list) by_width.emplace(BytesOfType(type_of(tensor)), &tensor);
+    if (constants.empty()) break;
   }
   size_t offset = 0;
   for (const auto& [width, parameter] : by_width) {
-    const bool words = parameter->kind() == v1::Parameter::WORDS;
-    const float* values = weights.data() + parameter->offset();
     const size_t size = ElementCount(parameter->shape()) * width;
     const std::string_view bytes =
-        words ? unpacked.emplace_back(FromWords(values, size))
-              : std::string_view(reinterpret_cast<const char*>(values), size);
+        parameter->has_content() ? BytesOf(*parameter, constants)
+        : parameter->kind() == v1::Parameter::WORDS
+            ? unpacked.emplace_back(StoredBytes(*parameter, weights))
+            : weights.bytes().substr(parameter->offset() * sizeof(float), size);
     for (int i = 0; i <= parameter->aliases_size(); ++i) {
       header[i == 0 ? parameter->name() : parameter->aliases(i - 1)] = {
-          {"dtype", words ? parameter->dtype() : "F32"},
+          {"dtype", type_of(*parameter)},
           {"shape", ToShape(parameter->shape())},
           {"data_offsets", {offset, offset + size}}};
       parts.push_back(bytes);

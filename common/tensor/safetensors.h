@@ -15,10 +15,19 @@ namespace accrual {
 // Of one element of a type that the format names, such as I64; 0 if it is not known.
 int BytesOfType(std::string_view dtype);
 
-// In float32, apart from WORDS. A tied tensor is stored under each of its names. Equal weights give
-// equal bytes.
+// A tensor of the flat buffer as it is stored: in float32, apart from WORDS.
+std::string StoredType(const v1::Parameter& tensor);
+std::string StoredBytes(const v1::Parameter& tensor, const HostBuffer& weights);
+
+// A constant's part of the bytes of all.
+std::string_view BytesOf(const v1::Parameter& constant, std::string_view constants);
+// Writes its values as the flat buffer holds a tensor of its kind.
+void Decode(const v1::Parameter& constant, std::string_view constants, float* values);
+
+// A tied tensor is stored under each of its names. Equal weights give equal bytes. Without
+// `constants`, the file leaves them out.
 absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
-                         const HostBuffer& weights);
+                         const HostBuffer& weights, std::string_view constants = {});
 
 // How the error starts if a valid file has other tensors than the graph.
 inline constexpr std::string_view kDoesNotFit = "does not fit the job's layers and their names: ";

@@ -30,7 +30,7 @@ absl::StatusOr<std::shared_ptr<char>> Map(const FileDescriptor& file, size_t byt
   }
   const std::shared_ptr<char> pages(static_cast<char*>(memory),
                                     [bytes](char* start) { munmap(start, bytes); });
-  return allocator != nullptr ? allocator->PinHost(pages, bytes, writable) : pages;
+  return allocator != nullptr ? allocator->PinHost(pages, bytes, writable, file.get()) : pages;
 }
 
 // Containers that share only their processes count as separate hosts, whose link may be shaped,

@@ -65,6 +65,11 @@ HWY_INLINE V Direction(D d, const OptimizerStep& step, const UpdateOperands& ope
       const V mean = blend(kMeanGradient, step.beta, step.beta_gain, gradient);
       second = hn::ZeroIfNegative(second - mean * mean);  // Rounding can cross zero.
     }
+    if (kRule == UpdateRule::kAdam && step.amsgrad) {
+      float* largest = operands.state[kMeanGradient] + i;
+      second = hn::IfThenElse(second < hn::LoadU(d, largest), hn::LoadU(d, largest), second);
+      hn::StoreU(second, d, largest);
+    }
     const V divisor = hn::Set(d, step.root_scale) * hn::Sqrt(second) + hn::Set(d, step.eps);
     if constexpr (kRule == UpdateRule::kAdam) return first_moment(gradient) / divisor;
     return step.momentum == 0 ? gradient / divisor : first_moment(gradient / divisor);

@@ -1,6 +1,6 @@
 """Trains any PyTorch model through Accrual's parameter servers.
 
-with accrual.join(model, dataset) as job:
+with accrual.join(model, loader, optimizer=optimizer, epochs=3) as job:
     for x, y in job.batches():
         loss = loss_fn(model(x), y)
         loss.backward()
@@ -8,7 +8,10 @@ with accrual.join(model, dataset) as job:
 """
 
 from accrual import _environment  # noqa: F401
-from accrual._job import Job, join
+from accrual._job import Job
+from accrual._join import join
+from accrual._sources import updates
+from accrual._stream import Stream
 from accrual._version import __version__
 from accrual.errors import (
     AccrualError,
@@ -26,7 +29,9 @@ __all__ = [
     "JobFailedError",
     "NoServerError",
     "RefusedError",
+    "Stream",
     "UsageError",
     "__version__",
     "join",
+    "updates",
 ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from accrual._flat import Flat, Layout
 from accrual._tensors import Entry, Tensors, changed
 from accrual.errors import UsageError
 
@@ -23,11 +24,10 @@ class Guard:
     Under `push: delta` the script sees every step, and what it writes is part of the delta.
     """
 
-    def __init__(self, tensors: Tensors, delta: bool) -> None:
-        self._tensors, self._delta = tensors, delta
+    def __init__(self, tensors: Tensors, layout: Layout, delta: bool) -> None:
+        self._tensors, self._entries, self._delta = tensors, layout.entries, delta
         self._known: list[tuple[Entry, Tensor]] = []  # What each tensor held when last looked at.
-        self._frozen: list[int] = []
-        self._trained: list[int] = []
+        self._frozen, self._trained = layout.frozen, layout.trained
         self._gradients: list[tuple[Entry, Tensor | None, int]] = []  # As job.step left them.
         self._was_training = False
         self.written: set[int] = set()  # The parameters that the script wrote to in this pass.
@@ -39,10 +39,12 @@ class Guard:
                     "`rows / (rows.norm(dim=-1, keepdim=True) / max_norm).clamp(min=1)`"
                 )
 
-    def begin_pass(self, start: list[tuple[Entry, Tensor]]) -> None:
-        self._known, self.written = list(start), set()
-        self._frozen = [i for i, (entry, _) in enumerate(start) if entry.spec.frozen]
-        self._trained = [i for i, (entry, _) in enumerate(start) if entry.trained]
+    def begin_pass(self, start: Flat) -> None:
+        self._known, self.written = list(zip(self._entries, start.views, strict=True)), set()
+
+    def forget(self) -> None:
+        """Lets go of the weights."""
+        self._known = []
 
     @contextlib.contextmanager
     def minibatch(self, last: bool) -> Iterator[None]:
@@ -91,11 +93,11 @@ class Guard:
         self._gradients = [(e, g, 0 if g is None else g._version) for e, g in gradients]
 
     @contextlib.contextmanager
-    def validation(self, start: list[tuple[Entry, Tensor]]) -> Iterator[None]:
+    def validation(self, start: Flat) -> Iterator[None]:
         """Once the model is in eval mode, which may have derived something from the weights."""
-        self._known = list(start)
+        self.begin_pass(start)
         # Each lookup limits its rows again, so nothing is lost with them.
-        watched = [i for i, (entry, _) in enumerate(start) if not _renormalizes(entry)]
+        watched = [i for i, entry in enumerate(self._entries) if not _renormalizes(entry)]
         self._accept(changed(self._known, watched))
         yield
         self._tensors.check()

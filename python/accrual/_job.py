@@ -1,46 +1,50 @@
 """The user's side of a job."""
 
 import contextlib
-import hashlib
 import logging
 import math
-import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any
 
-from torch import nn
-from torch.utils.data import default_collate
-
-from accrual._data import count_rows
-from accrual._leftovers import Leftovers
-from accrual._messages import Ready
-from accrual._process import catching_sigterm, describe_platform, deterministic, use_exit_codes
-from accrual._replica import Minibatch, Program, Replica
-from accrual._sample import hash_sample
-from accrual._score import Mean, Number, read_weight
+from accrual._flat import Layout
+from accrual._messages import Answer, Join, Lease, Seated, ToAgent, Upload, Work
+from accrual._own_server import OwnServer
+from accrual._process import catching_sigterm, deterministic
+from accrual._progress import Progress
+from accrual._replica import Minibatch, Program, Replica, Task
+from accrual._score import Mean, Number
+from accrual._script_job import overridden
 from accrual._session import Finished, Lost, Session
-from accrual._settings import File, Settings
-from accrual._tensors import Tensors
-from accrual._validation import ScoreAll, Validate
-from accrual._watchdog import watching_start
-from accrual.errors import NoServerError, UsageError
+from accrual._settings import Settings
+from accrual.errors import UsageError
 
 _log = logging.getLogger("accrual")
-_MAX_PAUSE_SECONDS = 0.25
+# A lease's version may carry a flag above these bits.
+_VERSION_MASK = (1 << 62) - 1
 
 
 class Job:
     """A worker's place in a job, for the length of a `with` block. `join` makes one."""
 
-    def __init__(self, program: Program, ready: Ready, settings: Settings) -> None:
-        self._program, self._ready, self._settings = program, ready, settings
+    def __init__(
+        self,
+        program: Program,
+        join: Join,
+        keys: dict[str, Any],
+        settings: Settings,
+        progress: Progress,
+    ) -> None:
+        self._program, self._join, self._settings = program, join, settings
+        self._keys, self._progress = keys, progress
         self._cleanup: contextlib.ExitStack | None = None
+        self._server: OwnServer | None = None
         self._session: Session | None = None
+        self._task: Task | None = None
         self._minibatch: Minibatch | None = None
-        self._run = 0
-        self._finished = False
+        self._constant_names: frozenset[str] = frozenset()
+        self._described = self._finished = False
 
     def __enter__(self) -> "Job":
         self._cleanup = contextlib.ExitStack()
@@ -65,6 +69,7 @@ class Job:
                         "accrual: to allow that operation, set training.deterministic to false"
                     )
             self._leave(failure)
+            self._stop_server()
 
     def batches(self) -> Iterator[Any]:
         """Yields minibatches until the job has finished; the model then holds the final weights.
@@ -76,7 +81,7 @@ class Job:
         if self._finished:
             raise UsageError(
                 "job.batches() has gone through all of the job's epochs already; remove the loop "
-                "around it, and set training.epochs"
+                "around it, and give accrual.join epochs=, or set training.epochs"
             )
         return self._watched(self._cleanup.enter_context(contextlib.ExitStack()))
 
@@ -85,11 +90,19 @@ class Job:
 
         `weight` is the number of terms that the loss is a mean of, such as the tokens that count,
         and by default the minibatch's rows. With 0, the minibatch adds nothing.
-        `scale` is what the loss was multiplied by for its backward pass, as under float16.
+        `scale` is what the loss was multiplied by for its backward pass, beside any `scaler`'s.
         """
         if not 0 < scale < math.inf:
             raise UsageError(f"scale is {scale}; give the positive factor on the loss")
-        self._current("step").step(loss, None if weight is None else read_weight(weight), scale)
+        minibatch = self._current("step")
+        if scaler := self._program.scaler:
+            if scaler._per_optimizer_states:
+                raise UsageError(
+                    "job.step undoes the scaler's scale; remove scaler.unscale_, and give "
+                    "accrual.join clip_norm= to clip"
+                )
+            scale *= self._in_hand("step").lease.loss_scale or scaler.get_scale()
+        minibatch.step(loss, weight, scale)
 
     def skip(self) -> None:
         """In place of `step`: this minibatch counts with no gradient, and a loss of 0."""
@@ -97,158 +110,145 @@ class Job:
 
     def log(self, /, **metrics: Mean) -> None:
         """Reports means over this minibatch, weighted as its loss is, or (mean, weight) pairs."""
-        minibatch = self._current("log")
+        self._current("log")
         for name, value in metrics.items():
-            minibatch.score.add_metric(name, value)
+            self._in_hand("log").score.add_metric(name, value)
+
+    def stop(self) -> None:
+        """Ends the job well, after this round or this validation. Let the loop run to its end."""
+        self._in_hand("stop()").answer.trailer.stop = True
+
+    @property
+    def epoch(self) -> int:
+        """That of the batch at hand, from 0."""
+        return self._in_hand("epoch").lease.epoch
+
+    @property
+    def update(self) -> int:
+        """The number of updates that the weights of the batch at hand have had."""
+        return self._in_hand("update").lease.version & _VERSION_MASK
+
+    @property
+    def lr(self) -> float:
+        """The rate of the first parameter group, for the batch at hand."""
+        return self._in_hand("lr").lr
 
     def _current(self, method: str) -> Minibatch:
         if self._minibatch is None:
             raise UsageError(f"call job.{method} inside `for batch in job.batches():`")
         return self._minibatch
 
+    def _in_hand(self, name: str) -> Task:
+        if self._task is None:
+            raise UsageError(
+                f"use job.{name} inside `for batch in job.batches():`, `validate` or `score`"
+            )
+        return self._task
+
     def _watched(self, stack: contextlib.ExitStack) -> Iterator[Any]:
-        """The watch ends with the loop, or with the `with` block if that is sooner."""
-        self._program.tensors.check()
+        """All that it starts ends with the loop, or with the `with` block if that is sooner."""
+        program = self._program
+        self._leave()
+        program.tensors.check()
+        if not self._described:
+            program.constants.describe()
+            self._described = True
         with stack:
-            stack.enter_context(self._program.leftovers.watching())
+            stack.enter_context(program.leftovers.watching())
+            # Before any thread, since they fork.
+            for source in filter(None, [program.train, program.validation]):
+                stack.enter_context(source.running())
+            stack.callback(self._progress.close)
             yield from self._batches()
+        self._stop_server()
 
     def _batches(self) -> Iterator[Any]:
-        self._leave()
-        deadline, pause = None, 0.0
-        while not self._finished:
-            reached, cause = False, "the file is missing or empty"
-            if address := self._settings.address():
-                session = self._session = Session(self._settings, address)
-                try:
+        variables = self._settings.variables
+        if self._settings.alone:
+            self._server = self._server or OwnServer(self._settings, self._progress.say)
+            variables = variables | self._server.variables
+        meanwhile = self._server.check if self._server else lambda: None
+        session = self._session = Session(variables, self._introduce, meanwhile)
+        try:
+            while True:
+                with contextlib.suppress(Lost):
                     yield from self._serve(session)
-                except Finished:
-                    self._leave()
-                    self._program.tensors.load_file(b"".join(session.model_file))
-                    self._finished = True
-                    return
-                except Lost as loss:
-                    reached, cause = session.reached_all, str(loss)
-                    self._leave()
-                except GeneratorExit:
-                    # A `break` and an exception look the same from here. __exit__ can tell.
-                    session.fall_silent()
-                    raise
-            # The timeout runs from the first of the consecutive failed sessions.
-            if reached or deadline is None:
-                deadline, pause = time.monotonic() + self._settings.connect_timeout, 0
-                _log.warning(
-                    "accrual: waiting for the server at %s: %s", self._settings.place, cause
-                )
-            elif time.monotonic() >= deadline:
-                raise NoServerError(
-                    f"found no server at {self._settings.place} within "
-                    f"{self._settings.connect_timeout:g} s ({cause}); check the address and the "
-                    "server's --listen, or raise connect_timeout (ACCRUAL_CONNECT_TIMEOUT)",
-                    self._settings.no_server_code,
-                )
-            time.sleep(pause)
-            pause = min(2 * pause + 0.01, _MAX_PAUSE_SECONDS)
+        except Finished:
+            self._leave()
+            self._program.tensors.load_file(b"".join(session.model_file), self._constant_names)
+            self._finished = True
+        except GeneratorExit:
+            # A `break` and an exception look the same from here. __exit__ can tell.
+            session.fall_silent()
+            raise
+
+    def _introduce(self) -> Join:
+        del self._join.ready.tensors[:]
+        self._join.ready.tensors.extend(entry.spec for entry in self._program.tensors.entries)
+        return self._join
 
     def _serve(self, session: Session) -> Iterator[Any]:
-        session.open(self._ready, self._run, self._program.tensors.flatten)
-        _log.info("accrual: joined job %r: %s", session.job.name, self._ready.platforms[0])
-        replica = Replica(self._program, session)
-        with deterministic() if session.job.training.deterministic else contextlib.nullcontext():
-            for lease, arrival in session.leases():
-                # From here on the model is not the initial one, and must start no other run.
-                self._run = session.seat.run
-                for minibatch in replica.serve(lease, arrival):
+        """Until the agent's session with the servers is lost."""
+        self._program.constants.forget_pieces()
+        with contextlib.ExitStack() as stack:
+            for message in session.messages():
+                if message.HasField("upload"):
+                    self._upload(session, message.upload)
+                elif message.HasField("constant"):
+                    self._program.constants.receive(message.constant)
+                elif message.HasField("session"):
+                    replica = self._take_seat(session, message.session, stack)
+                else:
+                    yield from self._work(session, replica, message.work)
+
+    def _upload(self, session: Session, upload: Upload) -> None:
+        layout = Layout(self._program.tensors, upload.graph)
+        layout.store(layout.shared(session.buffer(upload.buffer), pin=False))
+        for piece in self._program.constants.upload(upload.graph):
+            session.reply(ToAgent(constants=piece))
+        session.answer(Answer())
+
+    def _take_seat(self, session: Session, seated: Seated, stack: contextlib.ExitStack) -> Replica:
+        # From here on the model is not the initial one, and must start no other run.
+        self._join.run = seated.run
+        self._constant_names = frozenset(constant.name for constant in seated.graph.constants)
+        if self._program.constants.begin_session(seated.graph):
+            session.send(ToAgent(ready=self._introduce().ready))
+        keys, self._keys = self._keys, {}
+        if differences := overridden(keys, seated.job):
+            _log.warning(
+                "accrual: the job's file or flags win over the script: it has %s",
+                "; ".join(differences),
+            )
+        if keys and 0 < self._program.train.shards < seated.job.training.slots:
+            _log.warning("accrual: the stream has fewer shards than the job has slots, so some idle")
+        if seated.job.training.deterministic:
+            stack.enter_context(deterministic())
+        return Replica(self._program, session, seated, stack)
+
+    def _work(self, session: Session, replica: Replica, work: Work) -> Iterator[Any]:
+        with session.watchdog.over(work.lease):
+            task = self._task = replica.prepare(work)
+            try:
+                for minibatch in replica.serve(work, task):
                     self._minibatch = minibatch
-                    try:
-                        yield minibatch.batch
-                    finally:
-                        if self._minibatch is minibatch:
-                            self._minibatch = None
+                    yield minibatch.batch
                     if self._session is not session:
                         raise UsageError("this loop is over; take batches from one loop at a time")
+                    self._minibatch = None
+            finally:
+                if self._task is task:
+                    self._task = self._minibatch = None
+        if work.lease.kind == Lease.TRAIN:
+            weight = task.score.weight
+            self._progress.show(work.lease, task.answer.trailer.loss / weight if weight else None)
 
     def _leave(self, failure: str = "") -> None:
-        session, self._session, self._minibatch = self._session, None, None
+        session, self._session, self._task, self._minibatch = self._session, None, None, None
         if session is not None:
             session.close(failure)
 
-
-def join(
-    model: nn.Module,
-    dataset: Any,
-    *,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
-    validation: Any = None,
-    validate: Validate | None = None,
-    score: ScoreAll | None = None,
-    fingerprint: str | bytes = "",
-    server: str | None = None,
-    server_file: File | None = None,
-    name: str | None = None,
-    connect_timeout: float | None = None,
-    token: str | None = None,
-    token_file: File | None = None,
-    tls_ca: File | None = None,
-    tls_cert: File | None = None,
-    tls_key: File | None = None,
-    tls_server_name: str | None = None,
-    insecure: bool | None = None,
-) -> Job:
-    """Makes this process a worker of a job with `model: external`.
-
-    Args:
-        model: On its device, and with its parameters frozen or tied as they will stay.
-        dataset: All training rows, with `__len__` and `__getitem__`. The server picks among them.
-        collate_fn: Makes a minibatch of a list of rows, as in a DataLoader.
-        validation: The rows to validate on after each epoch.
-        validate: Takes a minibatch of those, and returns its mean loss, or a dict of means with a
-            "loss". It runs in eval mode and without gradients. The dict may have a "weight", as
-            `Job.step` does, and for `score` the "outputs", with one row for each example.
-        score: Takes the outputs of all validation rows, in order, and returns a dict of numbers.
-        fingerprint: Anything that names the data's content. A worker with another is refused.
-            Without it, a sample of the rows is compared.
-
-    The other arguments are the flags of `accrual worker`, and default to the same variables, as
-    `server` does to ACCRUAL_SERVER.
-    """
-    use_exit_codes()
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-    if (validation is None) != (validate is None):
-        raise UsageError("give validation and validate together")
-    if score is not None and validate is None:
-        raise UsageError('score needs validation, and a validate that returns "outputs"')
-    settings = Settings(
-        server=server,
-        server_file=server_file,
-        name=name,
-        connect_timeout=connect_timeout,
-        token=token,
-        token_file=token_file,
-        tls_ca=tls_ca,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        tls_server_name=tls_server_name,
-        insecure=insecure,
-    )
-    tensors = Tensors(model)
-    ready = Ready(
-        lanes=1,
-        platforms=[describe_platform(tensors.device)],
-        tensors=[entry.spec for entry in tensors.entries],
-        init_fingerprint=tensors.fingerprint(),
-    )
-    ready.train.rows = count_rows("dataset", dataset)
-    content = fingerprint.encode() if isinstance(fingerprint, str) else fingerprint
-    ready.train.fingerprint = int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
-    if validation is not None:
-        ready.validation.rows = count_rows("validation", validation)
-    for info, rows in [(ready.train, dataset), (ready.validation, validation)]:
-        if rows is not None and not content:
-            with watching_start(settings.hang_timeout) as progress:
-                if (sample := hash_sample(rows, progress)) is not None:
-                    info.sample = sample
-    collate, leftovers = collate_fn or default_collate, Leftovers(tensors)
-    program = Program(model, tensors, leftovers, dataset, collate, validation, validate, score)
-    return Job(program, ready, settings)
+    def _stop_server(self) -> None:
+        server, self._server = self._server, None
+        if server is not None:
+            server.close()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from accrual._local_optimizer import is_local
+from accrual._optimizers import is_ours
 from accrual._teachers import Teachers
 from accrual._tensors import Tensors
 from accrual.errors import UsageError
@@ -109,7 +109,8 @@ class Leftovers:
         if any(_settings(thing) != before for thing, before in self._schedules):
             raise UsageError(
                 "scheduler.step(), or a change to optimizer.param_groups, cannot reach the "
-                "servers' optimizer; remove it, and give the job a `schedule`"
+                "servers' optimizer; remove it, and give accrual.join the `scheduler`, or the job a "
+                "`schedule`"
             )
 
     def check_gradients(self, loss: object) -> None:
@@ -131,11 +132,12 @@ class Leftovers:
 
     def _trains_the_model(self, optimizer: object) -> bool:
         own = {id(entry.tensor) for entry in self._tensors.entries}
-        return bool(own & _optimized([optimizer]))
+        return not is_ours(optimizer) and bool(own & _optimized([optimizer]))
 
     def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
-        if not is_local(optimizer) and self._trains_the_model(optimizer):
+        if self._trains_the_model(optimizer):
             raise UsageError(
                 f"job.step(loss) stands in place of optimizer.step(); remove that call, and give "
-                f"the settings of your {type(optimizer).__name__} as the job's `optimizer`"
+                f"your {type(optimizer).__name__} to accrual.join, or its settings to the job, as "
+                "`optimizer`"
             )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, optim
 
 from accrual._messages import Optimizer
+from accrual._optimizers import mark_as_ours
 from accrual.errors import UsageError
 
 
@@ -49,11 +50,6 @@ def _build(settings: Optimizer, parameters: list[Tensor]) -> list[optim.Optimize
     return optimizers
 
 
-def is_local(optimizer: optim.Optimizer) -> bool:
-    """Whether it is the job's optimizer, and not one of the script's."""
-    return "accrual" in optimizer.defaults
-
-
 class LocalOptimizer:
     def __init__(self, settings: Optimizer, parameters: list[Tensor]) -> None:
         if any(parameter.dtype != torch.float32 for parameter in parameters):
@@ -64,7 +60,7 @@ class LocalOptimizer:
         self._settings, self._parameters = settings, parameters
         self._optimizers = _build(settings, parameters)
         for optimizer in self._optimizers:
-            optimizer.defaults["accrual"] = True
+            mark_as_ours(optimizer)
 
     def step(self, lr_factor: float) -> None:
         if self._settings.HasField("clip_norm"):

@@ -1,53 +1,67 @@
-"""The protocol's messages, made from their descriptors in a pool of our own."""
+"""The messages between a script and its agent, made from their descriptors in a pool of our own."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 __all__ = [
-    "PROTOCOL_VERSION",
+    "Answer",
     "Assignment",
-    "Chunk",
-    "ClientMessage",
-    "Compression",
+    "Bucket",
+    "ConstantPiece",
+    "Cursor",
+    "End",
     "Graph",
     "Job",
+    "Join",
     "Lease",
     "Optimizer",
     "Parameter",
+    "Rates",
     "Ready",
-    "Seat",
-    "ServerMessage",
-    "Shard",
+    "ScriptJob",
+    "Seated",
+    "Span",
+    "Stall",
+    "ToAgent",
+    "ToScript",
     "Trailer",
     "Training",
+    "Upload",
+    "Work",
 ]
 
 if TYPE_CHECKING:
-    from accrual._proto.buffer_pb2 import Chunk, Shard
+    from accrual._proto.agent_pb2 import Span, ToAgent, ToScript
     from accrual._proto.graph_pb2 import Graph, Parameter
     from accrual._proto.job_pb2 import Job, Optimizer, Training
+    from accrual._proto.shard_pb2 import Cursor, Rates
     from accrual._proto.wire_pb2 import (
-        PROTOCOL_VERSION,
         Assignment,
-        ClientMessage,
+        ConstantPiece,
         Lease,
         Ready,
-        Seat,
-        ServerMessage,
+        ScriptJob,
+        Stall,
         Trailer,
     )
 
-    Compression = Training.Compression
+    Answer = ToAgent.Answer
+    Bucket = ToAgent.Bucket
+    Join = ToAgent.Join
+    End = ToScript.End
+    Seated = ToScript.Session
+    Upload = ToScript.Upload
+    Work = ToScript.Work
 else:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     _pool = descriptor_pool.DescriptorPool()
-    _bytes = (Path(__file__).parent / "_proto/wire.binpb").read_bytes()
+    _bytes = (Path(__file__).parent / "_proto/agent.binpb").read_bytes()
     for _file in descriptor_pb2.FileDescriptorSet.FromString(_bytes).file:
         _pool.Add(_file)
-    for _name in __all__[1:]:
-        _scope = "Training." if _name == "Compression" else ""
-        _descriptor = _pool.FindMessageTypeByName(f"accrual.v1.{_scope}{_name}")
+    _nested = {name: f"ToAgent.{name}" for name in ("Answer", "Bucket", "Join")}
+    _nested |= {name: f"ToScript.{name}" for name in ("End", "Upload", "Work")}
+    _nested["Seated"] = "ToScript.Session"
+    for _name in __all__:
+        _descriptor = _pool.FindMessageTypeByName(f"accrual.v1.{_nested.get(_name, _name)}")
         globals()[_name] = message_factory.GetMessageClass(_descriptor)
-    _protocol = _pool.FindEnumTypeByName("accrual.v1.Protocol")
-    PROTOCOL_VERSION = _protocol.values_by_name["PROTOCOL_VERSION"].number

@@ -1,24 +1,28 @@
-"""Computes leases on the user's model."""
+"""Computes assignments on the user's model."""
 
+import contextlib
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from accrual._accumulator import Accumulator
-from accrual._data import minibatches, seed_everything
+from accrual._constants import Constants
+from accrual._contribution import Contribution
+from accrual._data import Loaded, Source, seed_everything, to_device
+from accrual._flat import Flat, Layout
 from accrual._guard import Guard
 from accrual._leftovers import Leftovers
-from accrual._messages import Assignment, Lease, Trailer, Training
+from accrual._messages import Answer, Bucket, Job, Lease, Seated, ToAgent, Training, Work
 from accrual._outputs import Outputs
-from accrual._score import Number, Score, scalar
+from accrual._schedule import Schedule
+from accrual._score import Number, Score, read_weight, scalar
 from accrual._session import Session
-from accrual._tensors import Entry, Tensors
+from accrual._tensors import Tensors
 from accrual._validation import ScoreAll, Validate, score_outputs, validate_batch
 from accrual.errors import UsageError
 
@@ -29,12 +33,25 @@ class Program:
 
     model: nn.Module
     tensors: Tensors
+    constants: Constants
     leftovers: Leftovers
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-    validation: Any
+    train: Source
+    validation: Source | None
     validate: Validate | None
     score: ScoreAll | None
+    schedule: Schedule | None
+    scaler: Any
+
+
+@dataclass
+class Task:
+    """The work in hand, and what the script has said about it so far."""
+
+    lease: Lease
+    lr: float
+    began: float  # When the lease came.
+    answer: Answer = field(default_factory=Answer)
+    score: Score = field(default_factory=Score)
 
 
 @dataclass
@@ -42,82 +59,119 @@ class Minibatch:
     """One turn of the user's loop, which must call `step` before it takes the next."""
 
     batch: Any
-    examples: int
-    score: Score
-    accumulate: Callable[[Number, float, float | None], None] | None
+    accumulate: Callable[[Number, Number | None, float | None], None] | None
 
-    def step(self, loss: Number, weight: float | None, scale: float | None) -> None:
+    def step(self, loss: Number, weight: Number | None, scale: float | None) -> None:
         """No scale drops the gradients."""
         if self.accumulate is None:
             raise UsageError("job.step came twice for one batch; add the losses, and call it once")
-        self.accumulate(loss, self.examples if weight is None else weight, scale)
+        self.accumulate(loss, weight, scale)
         self.accumulate = None
+
+
+def _shares(job: Job, lease: Lease, weight: float) -> tuple[float, float]:
+    """The factors on the gradient, and on the buffers' changes."""
+    assignment = lease.assignments[0]
+    rows = len(assignment.rows) or job.training.batch_size
+    # A stream's slots that have ended do not count in the buffers' average.
+    buffers = 1 / assignment.reading_slots if assignment.reading_slots else assignment.share
+    return assignment.share * (weight / rows if assignment.weighted else 1), buffers
 
 
 class Replica:
     """Serves one session."""
 
-    def __init__(self, program: Program, session: Session) -> None:
-        self._program, self._session = program, session
+    def __init__(
+        self, program: Program, session: Session, seated: Seated, hooks: contextlib.ExitStack
+    ) -> None:
+        self._program, self._session, self._job = program, session, seated.job
         self._tensors = program.tensors
-        self._tensors.place(session.seat.graph)
-        self._accumulator = Accumulator(session.job, self._tensors)
-        self._guard = Guard(self._tensors, session.job.training.push == Training.DELTA)
-        self._version = -1
-        self._weights: Tensor | None = None  # On the model's device.
-        self._start: list[tuple[Entry, Tensor]] = []  # Its views.
+        self._layout = Layout(self._tensors, seated.graph)
+        self._contribution = Contribution(self._job, self._layout, hooks)
+        self._guard = Guard(self._tensors, self._layout, self._job.training.push == Training.DELTA)
+        self._on_device = None if self._layout.device.type == "cpu" else self._layout.on_device()
+        self._version = -1  # Of those.
+        self._start: Flat | None = None  # The weights that the pass began with.
+        self._unread: tuple[Number, Number] | None = None  # A loss and its weight.
 
-    def serve(self, lease: Lease, arrival: float) -> Iterator[Minibatch]:
-        trailer, score, contribution = Trailer(lease=lease.id), Score(), None
+    def prepare(self, work: Work) -> Task:
+        lease = work.lease
+        task = Task(lease, lease.lr, time.perf_counter() - work.start)
+        if self._program.schedule and self._job.script.scheduled and lease.kind == Lease.TRAIN:
+            task.answer.trailer.rates.extend(self._program.schedule.rates(lease))
+            task.lr *= task.answer.trailer.rates[0].lr_factor
+        if (scaler := self._program.scaler) and lease.loss_scale:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": lease.loss_scale})
+        return task
+
+    def serve(self, work: Work, task: Task) -> Iterator[Minibatch]:
+        lease, answer = task.lease, task.answer
         if lease.kind == Lease.VALIDATE:
-            self._validate(lease, score, trailer, arrival)
+            self._validate(task)
         elif lease.kind == Lease.SCORE:
             seed_everything(0, self._tensors.device)
-            score_outputs(self._program.score, lease.outputs, score)
+            score_outputs(self._program.score, lease.outputs, task.score)
         else:
-            for assignment in lease.assignments:
-                yield from self._train(lease, assignment, score, trailer, arrival)
-            contribution = self._accumulator.take(trailer)
+            yield from self._train(work, task)
         self._program.leftovers.check_schedules()
         self._program.leftovers.teachers.after_lease()
-        score.write(trailer)
-        self._session.push(trailer, contribution)
+        task.score.write(answer.trailer)
+        answer.written_constants.extend(self._program.constants.written())
+        self._start = None
+        self._guard.forget()
+        self._session.answer(answer)
 
-    def _train(
-        self, lease: Lease, assignment: Assignment, score: Score, trailer: Trailer, arrival: float
-    ) -> Iterator[Minibatch]:
-        self._accumulator.start()
-        score.begin_assignment()
-        left = len(assignment.rows)
-        batches = self._pass(self._program.dataset, lease, assignment, trailer, arrival)
-        for index, (batch, examples) in enumerate(batches):
-            if index == 0:
-                self._guard.begin_pass(self._start)
-            left -= examples
-            score.begin_minibatch(examples)
+    def _train(self, work: Work, task: Task) -> Iterator[Minibatch]:
+        lease, source, score = task.lease, self._program.train, task.score
+        assignment = lease.assignments[0]
+        announce = self._announce if work.wants_buckets else None
+        self._contribution.begin(self._session.buffer(work.gradient), announce)
+        for index, loaded in enumerate(self._pass(source, task)):
+            score.begin_minibatch(loaded.examples)
             self._program.leftovers.teachers.begin_minibatch()
-            accumulate = functools.partial(self._step, assignment, score, index, left == 0)
-            minibatch = Minibatch(batch, examples, score, accumulate)
-            with self._guard.minibatch(left == 0):
+            if assignment.lr_factors:
+                task.lr = self._job.local_optimizer.lr * assignment.lr_factors[index]
+            minibatch = Minibatch(loaded.batch, functools.partial(self._step, task, index, loaded))
+            with self._guard.minibatch(loaded.last):
                 yield minibatch
                 if minibatch.accumulate is not None:
                     raise UsageError("call job.step(loss), or else job.skip(), for each batch")
-        self._accumulator.finish(assignment, self._start, score.weight, self._guard.written)
+                if not self._contribution.end_minibatch():
+                    raise UsageError(
+                        "a gradient changed after job.step had taken it; clip, edit or zero "
+                        "gradients before job.step"
+                    )
+            self._read_loss(score)
+        assert self._start is not None
+        shares = _shares(self._job, lease, score.weight)
+        self._contribution.finish(
+            self._start, self._guard.written, assignment.slot, shares, task.answer
+        )
+        if source.cursor is not None:
+            task.answer.trailer.cursors.append(source.cursor)
+            task.answer.trailer.rows = score.examples
+
+    def _announce(self, begin: int, end: int) -> None:
+        self._session.reply(ToAgent(bucket=Bucket(begin=begin, end=end)))
 
     def _step(
         self,
-        assignment: Assignment,
-        score: Score,
+        task: Task,
         index: int,
-        last: bool,
+        loaded: Loaded,
         loss: Number,
-        weight: float,
+        weight: Number | None,
         scale: float | None,
     ) -> None:
-        value = float(scalar("the loss", loss))
+        value = scalar("the loss", loss)
         self._tensors.check()
-        gradients = self._accumulator.gradients()
-        counts = scale is not None and weight > 0
+        gradients = self._tensors.gradients()
+        weight = loaded.examples if weight is None else weight
+        # To read a number now would make the host wait for the GPU.
+        later = self._contribution.is_one_gradient and scale is not None and bool(gradients)
+        if not (later and isinstance(weight, Tensor) and not weight.is_cpu and weight.numel() == 1):
+            weight = read_weight(weight)
+        counts = scale is not None and (isinstance(weight, Tensor) or weight > 0)
         if counts:
             self._program.leftovers.check_gradients(loss)
             self._program.leftovers.teachers.before_step()
@@ -125,67 +179,74 @@ class Replica:
                 raise UsageError(
                     "no parameter has a gradient; call loss.backward() before job.step(loss)"
                 )
-            if math.isnan(value) and not any(gradient.any() for gradient in gradients):
+            if not later and math.isnan(value) and not any(each.any() for each in gradients):
                 counts, weight = False, 0  # A mean of no terms, as when every label is ignored.
-        steps_locally = counts and self._accumulator.steps_locally(last)
+        steps_locally = counts and self._contribution.steps_locally(loaded.last)
         self._guard.before_step(counts, steps_locally)
-        score.set_loss(value, weight)
+        self._unread = value, scalar("weight", weight)
         if counts and scale is not None:
-            self._accumulator.add(assignment, index, last, scale)
+            self._contribution.add(task.lease.assignments[0], index, loaded.last, scale)
         self._guard.after_step(steps_locally)
 
-    def _validate(self, lease: Lease, score: Score, trailer: Trailer, arrival: float) -> None:
+    def _read_loss(self, score: Score) -> None:
+        assert self._unread is not None
+        loss, weight = float(self._unread[0]), read_weight(self._unread[1])
+        one = self._contribution.is_one_gradient
+        if one and (weight == 0 or (math.isnan(loss) and self._contribution.is_zero())):
+            self._contribution.discard()
+            weight = 0
+        score.set_loss(loss, weight)
+
+    def _validate(self, task: Task) -> None:
         program = self._program
-        assert program.validate is not None  # Or the server would have refused this worker.
+        # Or the server would have refused this worker.
+        assert program.validate is not None
+        assert program.validation is not None
         modes = [(module, module.training) for module in program.model.modules()]
         outputs = None if program.score is None else Outputs()
-        score.begin_assignment()
-        self._load(lease.version)  # First, since eval() may derive something from the weights.
+        start = self._load(task.lease)  # First, since eval() may derive something from the weights.
         program.model.eval()
         try:
-            with torch.no_grad(), self._guard.validation(self._start):
-                rows = lease.assignments[0]
-                for batch, examples in self._pass(
-                    program.validation, lease, rows, trailer, arrival
-                ):
-                    validate_batch(program.validate, batch, examples, score, outputs)
+            with torch.no_grad(), self._guard.validation(start):
+                for loaded in self._pass(program.validation, task):
+                    validate_batch(program.validate, loaded.batch, loaded.examples, task.score, outputs)
         finally:
             for module, training in modes:  # Parents come first.
                 if module.training != training:
                     module.train(training)
         if outputs is not None:
-            self._session.send_outputs(outputs.encode(list(score.metrics)))
+            task.answer.outputs = outputs.encode(list(task.score.metrics))
 
-    def _pass(
-        self, dataset: Any, lease: Lease, assignment: Assignment, trailer: Trailer, arrival: float
-    ) -> Iterator[tuple[Any, int]]:
+    def _pass(self, source: Source, task: Task) -> Iterator[Loaded]:
         """Seeds, loads and times the assignment's minibatches."""
+        lease, device = task.lease, self._tensors.device
         began = since = time.perf_counter()
-        timing = trailer.timings.add(start=began - arrival)
-        device = self._tensors.device
+        timing = task.answer.trailer.timings.add(start=began - task.began)
+        assignment = lease.assignments[0]
         # A validation has no seed of its own.
-        seed_everything(
-            assignment.seed if lease.kind == Lease.TRAIN else assignment.rows[0], device
-        )
-        size = self._session.job.training.batch_size
-        batches = minibatches(dataset, assignment, size, self._program.collate, device)
-        for index, minibatch in enumerate(batches):
+        seed_everything(assignment.seed if lease.kind == Lease.TRAIN else assignment.rows[0], device)
+        for loaded in source.minibatches(self._job, lease):
+            batch = to_device(loaded.batch, device)
             timing.data += time.perf_counter() - since
-            if index == 0 and lease.kind == Lease.TRAIN:  # The weights were on their way meanwhile.
+            if self._start is None:  # The weights were on their way meanwhile.
                 since = time.perf_counter()
-                self._load(lease.version)
+                self._guard.begin_pass(self._load(lease))
                 timing.pull = time.perf_counter() - since
             self._session.check()
-            yield minibatch
+            yield Loaded(batch, loaded.examples, loaded.last)
             since = time.perf_counter()
+        if self._start is None:  # A slot whose stream has ended.
+            self._guard.begin_pass(self._load(lease))
         timing.compute = max(0, time.perf_counter() - began - timing.data - timing.pull)
 
-    def _load(self, version: int) -> None:
-        host = self._session.weights()
-        if self._weights is None:
-            self._weights = host.to(self._tensors.device)
-            self._start = self._tensors.views(self._weights)
-        elif version != self._version and self._weights is not host:
-            self._weights.copy_(host)
-        self._version = version
-        self._tensors.load(self._start)
+    def _load(self, lease: Lease) -> Flat:
+        start = self._layout.shared(self._session.weights())
+        if self._on_device is not None:
+            if lease.version != self._version:
+                self._on_device.values.copy_(start.values, non_blocking=True)
+            start, self._version = self._on_device, lease.version
+        self._tensors.check()
+        self._layout.load(start)
+        self._tensors.clear_gradients()
+        self._start = start
+        return start

@@ -50,7 +50,7 @@ class _Reading:
         self._rounded: dict[str, list[_Floats]] = {}  # By their place in a row.
         self._coarse: set[str] = set()
         self._known = False
-        seed_everything(0, torch.device("cpu"))
+        seed_everything(0)
         last = len(dataset) - 1
         for row in sorted({last * i // (_ROWS - 1) for i in range(_ROWS)}):
             self._add(fetch(dataset, [row]), "", True)

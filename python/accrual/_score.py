@@ -1,4 +1,4 @@
-"""A lease's loss and the user's metrics, as weighted sums."""
+"""An assignment's loss and the user's metrics, as weighted sums."""
 
 import math
 import numbers
@@ -47,23 +47,23 @@ class Score:
     """Metrics are read only at the end, since that makes the host wait for the GPU."""
 
     def __init__(self) -> None:
-        self._assignments: list[list[_Minibatch]] = []
+        self._minibatches: list[_Minibatch] = []
         # With a weight of its own, or else its minibatch's, which may not be known yet.
         self.metrics: dict[str, list[tuple[Number, float | None, _Minibatch]]] = {}
 
-    def begin_assignment(self) -> None:
-        self._assignments.append([])
-
     def begin_minibatch(self, examples: int) -> None:
-        self._assignments[-1].append(_Minibatch(examples))
+        self._minibatches.append(_Minibatch(examples))
 
     @property
     def weight(self) -> float:
-        """Of the latest assignment."""
-        return sum(minibatch.weight for minibatch in self._assignments[-1])
+        return sum(minibatch.weight for minibatch in self._minibatches)
+
+    @property
+    def examples(self) -> int:
+        return sum(minibatch.examples for minibatch in self._minibatches)
 
     def set_loss(self, loss: float, weight: float) -> None:
-        minibatch = self._assignments[-1][-1]
+        minibatch = self._minibatches[-1]
         minibatch.loss, minibatch.weight = loss if weight else 0, weight
 
     def add_metric(self, name: str, value: object) -> None:
@@ -77,19 +77,16 @@ class Score:
         if isinstance(value, tuple) and len(value) == 2:
             weight = read_weight(value[1])
             value = value[0]
-        entry = scalar(name, value), weight, self._assignments[-1][-1]
+        entry = scalar(name, value), weight, self._minibatches[-1]
         self.metrics.setdefault(name, []).append(entry)
 
     def write(self, trailer: Trailer) -> None:
-        trailer.loss = sum(m.loss * m.weight for parts in self._assignments for m in parts)
+        trailer.loss = sum(m.loss * m.weight for m in self._minibatches)
         trailer.non_finite = not math.isfinite(trailer.loss)
-        weights = [sum(m.weight for m in parts) for parts in self._assignments]
-        if weights != [sum(m.examples for m in parts) for parts in self._assignments]:
-            trailer.weights.extend(weights)
+        trailer.weights.append(self.weight)
         for name, entries in self.metrics.items():
             means = [(value, m.weight if own is None else own) for value, own, m in entries]
             metric = trailer.metrics[name]
             metric.sum = sum(float(value) * weight for value, weight in means if weight)
             metric.examples = sum(m.examples for _, _, m in entries)
-            if (total := sum(weight for _, weight in means)) != metric.examples:
-                metric.weight = total
+            metric.weight = sum(weight for _, weight in means)

@@ -1,9 +1,11 @@
-"""A module's tensors, and their copying to and from the flat buffer."""
+"""A module's tensors, as the servers know them."""
 
+import functools
 import hashlib
 import itertools
 import math
 import operator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from accrual._messages import Graph, Parameter
+from accrual._messages import Parameter
+from accrual._optimizers import Groups
 from accrual.errors import RefusedError, UsageError
 
+_PIECE_BYTES = 1 << 21
 _AVERAGED = (torch.float32, torch.float16, torch.bfloat16)
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
     torch.int8: "I8",
@@ -35,20 +39,20 @@ _DTYPE_NAMES = {
 }
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
+def pieces_of(tensor: Tensor) -> Iterator[bytes]:
+    for piece in bytes_of(tensor).split(_PIECE_BYTES):
+        # A copy, since a tensor that NumPy has seen can never be resized.
+        yield piece.to("cpu", copy=True).numpy().tobytes()
+
+
 def _to_words(tensor: Tensor) -> Tensor:
-    raw = _bytes_of(tensor).float()
+    raw = bytes_of(tensor).float()
     raw = nn.functional.pad(raw, (0, len(raw) % 2))
     return raw[0::2] + 256 * raw[1::2]
-
-
-def _from_words(words: Tensor, like: Tensor) -> Tensor:
-    whole = words.int()
-    raw = torch.stack([whole & 255, whole >> 8], 1).to(torch.uint8).view(-1)
-    return raw[: like.numel() * like.element_size()].view(like.dtype).view(like.shape)
 
 
 @dataclass
@@ -60,11 +64,15 @@ class Entry:
     count: int  # Of elements in the flat buffer.
     shape: torch.Size
     dtype: torch.dtype
+    # It takes gradients, but is in none of the script's optimizers.
+    left_out: bool
 
     @property
     def tensor(self) -> Tensor:
-        tensor: Tensor = getattr(self.owner, self.attribute)
-        return tensor
+        # Far quicker than getattr.
+        tensor = self.owner._parameters.get(self.attribute)
+        tensor = self.owner._buffers.get(self.attribute) if tensor is None else tensor
+        return getattr(self.owner, self.attribute) if tensor is None else tensor
 
     @property
     def values(self) -> Tensor:
@@ -72,34 +80,42 @@ class Entry:
         return _to_words(self.tensor) if self.words else self.tensor.detach()
 
     @property
+    def is_parameter(self) -> bool:
+        return self.attribute in self.owner._parameters
+
+    @functools.cached_property
     def words(self) -> bool:
         return self.spec.kind == Parameter.WORDS
 
-    @property
+    @functools.cached_property
     def trained(self) -> bool:
         return self.spec.kind == Parameter.WEIGHT and not self.spec.frozen
 
 
-def _describe(names: list[str], tensor: Tensor, is_parameter: bool) -> Parameter:
+def _is_finite(tensor: Tensor) -> bool:
+    """Without a temporary of the tensor's size."""
+    return tensor.numel() == 0 or all(math.isfinite(bound) for bound in tensor.aminmax())
+
+
+def _describe(names: list[str], tensor: Tensor, is_parameter: bool, trained: bool) -> Parameter:
     name = names[0]
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise UsageError(
             f"{name} has no values yet; load them, or run a batch, before accrual.join"
         )
     spec = Parameter(name=name, aliases=names[1:], shape=tensor.shape)
-    trained = is_parameter and tensor.requires_grad
     if tensor.layout != torch.strided or tensor.dtype not in (
-        _AVERAGED if trained else _DTYPE_NAMES
+        _AVERAGED if trained else DTYPE_NAMES
     ):
         raise UsageError(
             f"{name} is {tensor.dtype} in {tensor.layout}, and the servers hold dense float32; "
             "convert it, as with model.float()"
         )
-    finite = tensor.dtype in _AVERAGED and bool(tensor.isfinite().all())
+    finite = tensor.dtype in _AVERAGED and _is_finite(tensor.detach())
     if trained and not finite:
         raise UsageError(f"{name} holds NaN or infinity; initialize it")
     if not finite:
-        spec.kind, spec.dtype = Parameter.WORDS, _DTYPE_NAMES[tensor.dtype]
+        spec.kind, spec.dtype = Parameter.WORDS, DTYPE_NAMES[tensor.dtype]
     elif is_parameter:
         spec.frozen = not trained
     else:
@@ -137,12 +153,16 @@ def _members(modules: list[nn.Module]) -> list[object]:
     ]
 
 
-def _find_entries(model: nn.Module) -> list[Entry]:
+def _find_entries(model: nn.Module, groups: Groups | None) -> list[Entry]:
     entries = []
     starts: dict[tuple[torch.device, int], str] = {}
     for names, module, attribute in _locate(model):
         tensor = getattr(module, attribute)
-        spec = _describe(names, tensor, attribute in module._parameters)
+        is_parameter = attribute in module._parameters
+        group = 0 if groups is None else groups.by_parameter.get(id(tensor))
+        trained = is_parameter and tensor.requires_grad and group is not None
+        spec = _describe(names, tensor, is_parameter, trained)
+        spec.group = group or 0 if trained else 0
         count = tensor.numel()
         if count and tensor.requires_grad:
             first = starts.setdefault((tensor.device, tensor.data_ptr()), spec.name)
@@ -153,34 +173,39 @@ def _find_entries(model: nn.Module) -> list[Entry]:
                 )
         if spec.kind == Parameter.WORDS:
             count = math.ceil(count * tensor.element_size() / 2)
-        entries.append(Entry(spec, module, attribute, count, tensor.shape, tensor.dtype))
+        left_out = tensor.requires_grad and group is None
+        entries.append(Entry(spec, module, attribute, count, tensor.shape, tensor.dtype, left_out))
     return entries
 
 
 class Tensors:
-    """A flat buffer is a float32 tensor in the server's layout, on any device."""
-
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, groups: Groups | None) -> None:
+        """With `groups`, only their parameters train."""
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise UsageError(
                 "Accrual stands in place of DistributedDataParallel; pass the bare model"
             )
         # torch.compile's wrapper would put its own name in front of every tensor's.
         self.model: nn.Module = getattr(model, "_orig_mod", model)
-        self.entries = _find_entries(self.model)
+        self.entries = _find_entries(self.model, groups)
+        own = {id(entry.tensor) for entry in self.entries}
+        for parameter in groups.parameters if groups else []:
+            if parameter.requires_grad and id(parameter) not in own:
+                raise UsageError(
+                    f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
+                    "the model's; make it one, as by joining an nn.ModuleList of both"
+                )
         self._modules = list(self.model.modules())
         self._members = _members(self._modules)
         if not any(entry.trained for entry in self.entries):
             raise UsageError("the model has nothing to train; let a parameter require a gradient")
         self.device = next(model.parameters()).device
-        self._placed: list[tuple[Entry, int]] = []
-        self._size = 0
 
     def fingerprint(self) -> int:
         digest = hashlib.sha256()
         for entry in sorted(self.entries, key=lambda entry: entry.spec.name):
-            # A copy, since a tensor that NumPy has seen can never be resized.
-            digest.update(_bytes_of(entry.tensor).to("cpu", copy=True).numpy().data)
+            for piece in pieces_of(entry.tensor):
+                digest.update(piece)
         return int.from_bytes(digest.digest()[:8], "little")
 
     def check(self) -> None:
@@ -201,53 +226,43 @@ class Tensors:
         for entry in self.entries:
             _check_form(entry)
 
-    def place(self, graph: Graph) -> None:
-        by_name = {entry.spec.name: entry for entry in self.entries}
-        self._placed = [(by_name[tensor.name], tensor.offset) for tensor in graph.parameters]
-        self._size = graph.size
-
-    def zeros(self, device: torch.device | str) -> Tensor:
-        return torch.zeros(self._size, dtype=torch.float32, device=device)
-
-    def views(self, flat: Tensor) -> list[tuple[Entry, Tensor]]:
-        """In the order of the graph's parameters."""
-        parts = [(entry, flat[offset : offset + entry.count]) for entry, offset in self._placed]
-        return [(e, part if e.words else part.view(e.shape)) for e, part in parts]
-
-    @torch.no_grad()
-    def flatten(self, graph: Graph) -> Tensor:
-        self.place(graph)
-        flat = self.zeros("cpu")
-        for entry, view in self.views(flat):
-            view.copy_(entry.values)
-        return flat
-
-    @torch.no_grad()
-    def load(self, views: list[tuple[Entry, Tensor]]) -> None:
-        for entry, view in views:
-            tensor = entry.tensor
-            _check_form(entry)
-            if entry.count:
-                tensor.copy_(_from_words(view, tensor) if entry.words else view)
-            if tensor.is_leaf:
-                tensor.grad = None
-        # An autocast around the whole loop would keep its casts of the old weights.
-        torch.clear_autocast_cache()
-
-    @torch.no_grad()
-    def load_file(self, model_file: bytes) -> None:
-        stored = safetensors.torch.load(model_file)
+    def gradients(self) -> list[Tensor]:
+        """Those that the trained parameters have."""
+        gradients = []
         for entry in self.entries:
+            tensor = entry.tensor
+            if not tensor.is_leaf or tensor.grad is None or entry.left_out:
+                continue
+            if not entry.trained:
+                raise UsageError(
+                    f"{entry.spec.name} was frozen at accrual.join, and has a gradient now; "
+                    "to train other tensors, start a new run with --resume-from"
+                )
+            if tensor.grad.is_sparse:
+                tensor.grad = tensor.grad.to_dense()
+            gradients.append(tensor.grad)
+        return gradients
+
+    def clear_gradients(self) -> None:
+        for entry in self.entries:
+            if (tensor := entry.tensor).is_leaf:
+                tensor.grad = None
+
+    @torch.no_grad()
+    def load_file(self, model_file: bytes, constants: Collection[str]) -> None:
+        """The file may leave out `constants`."""
+        stored = safetensors.torch.load(model_file)
+        entries = [e for e in self.entries if e.spec.name in stored or e.spec.name not in constants]
+        for entry in entries:
             name = entry.spec.name
             if name not in stored or stored[name].shape != entry.tensor.shape:
                 raise RefusedError(
                     f"the job has finished, and its model has no {name} of shape "
                     f"{list(entry.tensor.shape)}; run the same program on every worker"
                 )
-        for entry in self.entries:
-            entry.tensor.copy_(stored[entry.spec.name])
-            if entry.trained:
-                entry.tensor.grad = None
+        for entry in entries:
+            entry.tensor.copy_(stored.pop(entry.spec.name))
+        self.clear_gradients()
         torch.clear_autocast_cache()
 
 
@@ -266,8 +281,25 @@ def _check_form(entry: Entry) -> None:
         )
 
 
+def _suspects(known: list[tuple[Entry, Tensor]], indices: list[int]) -> list[int]:
+    """Rules out most of a GPU's tensors with a few calls for all."""
+    alike: dict[int, tuple[Tensor, Tensor]] = {}
+    for index in indices:
+        tensor, values = known[index][0].tensor, known[index][1]
+        if values.is_cuda and tensor.dtype == values.dtype and tensor.shape == values.shape:
+            if tensor.device == values.device and tensor.numel():
+                alike[index] = tensor, values
+    if not alike:
+        return indices
+    with torch.no_grad():
+        gaps = torch._foreach_sub(*map(list, zip(*alike.values(), strict=True)))
+        sizes = dict(zip(alike, torch.stack(torch._foreach_norm(gaps, 1)).tolist(), strict=True))
+    return [index for index in indices if sizes.get(index) != 0]
+
+
 def changed(known: list[tuple[Entry, Tensor]], indices: list[int]) -> list[int]:
     """Those of the indices whose tensors no longer hold the known values."""
+    indices = _suspects(known, indices)
     differ: list[Any] = []
     for index in indices:
         entry, values = known[index]
@@ -283,9 +315,3 @@ def _diverged(entry: Entry, values: Tensor) -> bool:
     """Whether it differs from those values only in that NaN never equals itself."""
     now = entry.values.to(values.device)
     return torch.allclose(now, values.to(now.dtype), rtol=0, atol=0, equal_nan=True)
-
-
-def fall(entry: Entry, start: Tensor) -> Tensor:
-    """How far the tensor lies below the values that it was given, as the flat buffer holds it."""
-    now = entry.values.to(start.device)
-    return start.to(now.dtype).float() - now.float()

@@ -74,7 +74,6 @@ def score_outputs(function: ScoreAll | None, leases: Sequence[bytes], score: Sco
             f"score returned a {type(result).__name__}; let it return a dict of numbers, such as "
             '{"auc": 0.8}'
         )
-    score.begin_assignment()
     score.begin_minibatch(1)
     score.set_loss(0, 1)
     for name, value in result.items():

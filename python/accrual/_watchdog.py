@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from types import FrameType
 
 from accrual import _sentinel
-from accrual._messages import ClientMessage, Lease
+from accrual._messages import Lease, Stall
 
 _DEBUGGERS = ("bdb", "pdb")
-_COMPILERS = (
+# Work that may take long without any sign of progress: seeking in a stream, and compiling.
+_SLOW = (
+    "accrual._stream",
     "torch._dynamo",  # While it is imported.
     "torch._dynamo.convert_frame",
     "torch._inductor.async_compile",
@@ -29,7 +31,7 @@ _COMPILERS = (
     "triton.runtime.autotuner",
 )
 # Times the lease's limit. A compiler can hang too, as on the lock file of one that was killed.
-_COMPILER_PATIENCE = 10
+_PATIENCE = 10
 # Most steps are over before this, and cost no look at the stacks.
 _LOOK_AFTER_SECONDS = 1
 _START_WARN_SECONDS = 30
@@ -87,15 +89,15 @@ class _Step:
     lease: Lease
     thread: int
     seconds: float = 0
-    compiling_seconds: float = 0
+    slow_seconds: float = 0
     fresh: bool = True  # It began after the last tick, so the time since then is not its own.
 
 
 class Watchdog:
-    """Watches one session. Time does not count while the process is suspended or debugged, nor
+    """Watches one loop. Time does not count while the process is suspended or debugged, nor
     while it waits for the servers. `send` is called on a thread of its own."""
 
-    def __init__(self, send: Callable[[ClientMessage], None]) -> None:
+    def __init__(self, send: Callable[[Stall], None]) -> None:
         self._send = send
         self._step: _Step | None = None
         self._waiting = False
@@ -186,11 +188,11 @@ class Watchdog:
         debugged = False
         if step.seconds + passed > min(warn, _LOOK_AFTER_SECONDS):
             debugged = _is_debugged()
-            patience = _COMPILER_PATIENCE * (hang or warn)
+            patience = _PATIENCE * (hang or warn)
             if debugged and step.seconds > warn:
                 passed = 0
-            elif not debugged and step.compiling_seconds < patience and _runs_in(_COMPILERS):
-                step.compiling_seconds += passed
+            elif not debugged and step.slow_seconds < patience and _runs_in(_SLOW):
+                step.slow_seconds += passed
                 step.seconds = passed = 0  # Also ends any stall, which the server is timing.
         step.seconds += passed
 
@@ -206,21 +208,18 @@ class Watchdog:
             os._exit(_sentinel.HUNG)
 
     def _tell(self, step: _Step, stack: str, debugged: bool) -> None:
-        message = ClientMessage()
-        stall = message.stall
-        stall.lease, stall.stack, stall.debugged = step.lease.id, stack, debugged
         self._seconds_since_told = 0
-        self._send(message)
+        self._send(Stall(lease=step.lease.id, stack=stack, debugged=debugged))
 
 
 @contextlib.contextmanager
 def watching_start(hang_seconds: float) -> Iterator[Callable[[], None]]:
     """For work before the worker has a server to tell. Yields what to call after each step."""
 
-    def tell(message: ClientMessage) -> None:
-        if message.stall.stack:
+    def tell(stall: Stall) -> None:
+        if stall.stack:
             _sentinel.say(
-                f"this worker has stalled before it joined. It is at:\n{message.stall.stack}"
+                f"this worker has stalled before it joined. It is at:\n{stall.stack}"
             )
 
     warn_seconds = min(_START_WARN_SECONDS, hang_seconds / 2 or _START_WARN_SECONDS)

@@ -15,7 +15,7 @@
 namespace accrual {
 
 inline constexpr std::string_view kCheckpointFolder = "checkpoints";
-inline constexpr uint32_t kCheckpointFormat = 2;
+inline constexpr uint32_t kCheckpointFormat = 3;
 
 // Ordered from old to new. Within an incarnation, a version has only one content.
 struct CheckpointId {

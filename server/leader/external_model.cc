@@ -32,6 +32,12 @@ absl::Status CheckTensor(const v1::Parameter& tensor, std::set<std::string>& nam
       (words ? BytesOfType(tensor.dtype()) == 0 : !tensor.dtype().empty())) {
     return BadInput("its tensor '", Shown(tensor.name()), "' has an invalid kind, shape or dtype");
   }
+  const std::string& type = tensor.content().dtype();
+  if (tensor.has_content() &&
+      (IsTrained(tensor) || ElementCount(tensor.shape()) == 0 ||
+       (words ? type != tensor.dtype() : type != "F32" && type != "F16" && type != "BF16"))) {
+    return BadInput("its tensor '", Shown(tensor.name()), "' cannot be such a constant");
+  }
   for (int i = 0; i <= tensor.aliases_size(); ++i) {
     const std::string& name = i == 0 ? tensor.name() : tensor.aliases(i - 1);
     if (name.empty() || name == "__metadata__" || !names.insert(name).second) {
@@ -41,11 +47,8 @@ absl::Status CheckTensor(const v1::Parameter& tensor, std::set<std::string>& nam
   return absl::OkStatus();
 }
 
-// In floating point, which no shape overflows.
-double StoredCount(const v1::Parameter& tensor) {
-  const auto count = static_cast<double>(ElementCount(tensor.shape()));
-  return tensor.kind() == v1::Parameter::WORDS ? std::ceil(count * BytesOfType(tensor.dtype()) / 2)
-                                               : count;
+absl::Status TooLarge() {
+  return BadInput("its model does not fit the memory of shard 0's host; use a larger one");
 }
 
 std::string Describe(const v1::Parameter& tensor, bool with_frozen) {
@@ -64,9 +67,30 @@ std::string Describe(const v1::Parameter& tensor, bool with_frozen) {
 
 }  // namespace
 
-absl::StatusOr<v1::Graph> LayOut(const v1::Ready& ready) {
+double StoredCount(const v1::Parameter& tensor) {
+  const auto count = static_cast<double>(ElementCount(tensor.shape()));
+  return tensor.kind() == v1::Parameter::WORDS ? std::ceil(count * BytesOfType(tensor.dtype()) / 2)
+                                               : count;
+}
+
+Tensors TensorsOf(const v1::Graph& graph) {
+  Tensors tensors = graph.parameters();
+  tensors.MergeFrom(graph.constants());
+  return tensors;
+}
+
+absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const v1::Job& job) {
   v1::Graph graph;
-  *graph.mutable_parameters() = ready.tensors();
+  const int groups = job.script().groups_size();
+  for (const v1::Parameter& tensor : tensors) {
+    v1::Parameter& copy = *(tensor.has_content() ? graph.add_constants() : graph.add_parameters());
+    copy = tensor;
+    if (groups == 0 || !IsTrained(tensor)) {
+      copy.clear_group();
+    } else if (tensor.group() < 0 || tensor.group() >= groups) {
+      return BadInput("its tensor '", Shown(tensor.name()), "' is in no group of the job's");
+    }
+  }
   const auto rank = [](const v1::Parameter* tensor) {
     return std::tuple(tensor->kind() == v1::Parameter::WEIGHT, tensor->kind(),
                       std::string_view(tensor->name()));
@@ -80,13 +104,21 @@ absl::StatusOr<v1::Graph> LayOut(const v1::Ready& ready) {
   std::set<std::string> names;
   for (v1::Parameter& tensor : *graph.mutable_parameters()) {
     RETURN_IF_ERROR(CheckTensor(tensor, names));
-    if (StoredCount(tensor) > static_cast<double>(room - graph.size())) {
-      return BadInput("its model does not fit the memory of shard 0's host; use a larger one");
-    }
+    if (StoredCount(tensor) > static_cast<double>(room - graph.size())) return TooLarge();
     // An empty tensor takes room too, so that no segment is empty.
     const auto count = static_cast<int64_t>(StoredCount(tensor));
     if (count == 0) tensor.set_frozen(true);
     PlaceTensor(tensor, std::max<int64_t>(count, 1), graph);
+  }
+  std::sort(graph.mutable_constants()->pointer_begin(), graph.mutable_constants()->pointer_end(),
+            [](const v1::Parameter* a, const v1::Parameter* b) { return a->name() < b->name(); });
+  for (int64_t offset = 0; v1::Parameter& tensor : *graph.mutable_constants()) {
+    RETURN_IF_ERROR(CheckTensor(tensor, names));
+    const double bytes =
+        static_cast<double>(ElementCount(tensor.shape())) * BytesOfType(tensor.content().dtype());
+    if (bytes > static_cast<double>((room - graph.size()) * int64_t{sizeof(float)} - offset))
+      return TooLarge();
+    tensor.set_offset(std::exchange(offset, offset + static_cast<int64_t>(bytes)));
   }
   if (std::ranges::none_of(graph.parameters(), IsTrained))
     return BadInput("its model has nothing to train; let a parameter require a gradient");
@@ -96,10 +128,10 @@ absl::StatusOr<v1::Graph> LayOut(const v1::Ready& ready) {
 absl::Status CheckSameTensors(const v1::Graph& theirs, const v1::Graph& expected,
                               bool compare_frozen) {
   std::map<std::string, std::pair<std::string, std::string>> both;
-  for (const v1::Parameter& tensor : theirs.parameters()) {
+  for (const v1::Parameter& tensor : TensorsOf(theirs)) {
     both[tensor.name()].first = Describe(tensor, compare_frozen);
   }
-  for (const v1::Parameter& tensor : expected.parameters()) {
+  for (const v1::Parameter& tensor : TensorsOf(expected)) {
     both[tensor.name()].second = Describe(tensor, compare_frozen);
   }
   const auto show = [](const std::string& text) { return text.empty() ? "missing" : Shown(text); };

@@ -8,11 +8,19 @@
 
 namespace accrual {
 
-// Places the worker's tensors in a flat buffer. The result depends neither on their order nor on
-// which are frozen.
-absl::StatusOr<v1::Graph> LayOut(const v1::Ready& ready);
+using Tensors = google::protobuf::RepeatedPtrField<v1::Parameter>;
 
-// Both graphs are from LayOut. The error lists the differences.
+// Those of the flat buffer, and the constants.
+Tensors TensorsOf(const v1::Graph& graph);
+
+// The elements that it takes of a flat buffer. In floating point, which no shape overflows.
+double StoredCount(const v1::Parameter& tensor);
+
+// Places a worker's tensors in a flat buffer, or among the constants if they have a content. The
+// result does not depend on their order.
+absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const v1::Job& job);
+
+// Both graphs are from LayOut, and may differ in what they keep as constants. The error lists the differences.
 absl::Status CheckSameTensors(const v1::Graph& theirs, const v1::Graph& expected,
                               bool compare_frozen);
 

@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/job/job.h"
 #include "server/output/run_folder.h"
+#include "server/schedule/plan.h"
 
 namespace accrual {
 namespace {
@@ -26,6 +27,10 @@ absl::Status CheckSameData(std::string_view key, const v1::DataInfo& theirs,
 
 absl::Status CheckSameDataset(std::string_view what, const v1::DataInfo& theirs,
                               const v1::DataInfo& expected) {
+  if (theirs.shards() != expected.shards()) {
+    return BadInput("its ", what, " is a stream of ", theirs.shards(), " shard(s), and the run's of ",
+                    expected.shards(), "; give every worker the same, or use --overwrite");
+  }
   if (theirs.rows() == expected.rows() && theirs.fingerprint() == expected.fingerprint()) {
     if (!theirs.has_sample() || !expected.has_sample() || theirs.sample() == expected.sample()) {
       return absl::OkStatus();
@@ -39,6 +44,26 @@ absl::Status CheckSameDataset(std::string_view what, const v1::DataInfo& theirs,
                   " rows against ", FormatCount(expected.rows()),
                   theirs.rows() == expected.rows() ? ", with another fingerprint" : "",
                   "); give every worker the same, or start the job with --overwrite");
+}
+
+// Whether the job can be planned for so many rows. A stream has 0.
+absl::Status CheckRows(const v1::Job& job, int64_t rows) {
+  const v1::Training& training = job.training();
+  if (rows < 0 || rows > UINT32_MAX) return BadInput("its number of rows is out of range");
+  if (rows == 0 && (!SumsRounds(job) || training.reduction() != v1::Training::MEAN ||
+                    job.has_local_optimizer() || job.data().drop_last() ||
+                    job.schedule().type() != v1::Schedule::CONSTANT ||
+                    job.schedule().warmup_epochs() > 0)) {
+    return BadInput("a stream needs bsp, `accrue: true` and `reduction: mean`, without local ",
+                    "passes or drop_last, and a scheduler in place of the job's `schedule`, which ",
+                    "counts epochs of a known length; change the job");
+  }
+  if (rows > 0 && Partition(job, rows).SizeOf(0) == 0) {
+    return BadInput("drop_last leaves none of the ", FormatCount(rows), " rows for ",
+                    training.slots(), " slot(s) of ", training.batch_size(),
+                    "; turn it off, or use smaller batches");
+  }
+  return absl::OkStatus();
 }
 
 // Only the first worker's initial weights are used. Any worker may be first, so all should agree.
@@ -73,19 +98,48 @@ absl::Status CheckKind(const v1::Job& job, const v1::Hello& hello) {
       "as in `accrual train JOB -- python train.py`");
 }
 
+absl::Status CheckScript(const v1::Job& job, const v1::ScriptJob& script) {
+  if (!job.has_script()) return absl::OkStatus();
+  v1::Job theirs;
+  if (!script.job().empty())
+    RETURN_IF_ERROR(ReadYaml(script.job(), "accrual.join", {}, theirs).status());
+  if (theirs.script().fingerprint() != job.script().fingerprint()) {
+    return BadInput("its optimizer or its scheduler differs from the run's; run the same program ",
+                    "on every worker, go on in a new run with --resume-from, or use --overwrite");
+  }
+  RETURN_IF_ERROR(CheckRows(job, script.rows()));
+  if (!job.script().scheduled()) return absl::OkStatus();
+  const Plan plan(job, script.rows());
+  const std::string size = absl::StrCat(" with ", plan.slots(), " slot(s); ");
+  for (const int64_t updates : script.schedule_updates()) {
+    if (plan.steps() == 0 || updates == plan.steps()) continue;
+    return BadInput("its scheduler is made for ", FormatCount(updates), " updates, and the job has ",
+                    FormatCount(plan.steps()), size,
+                    "build it with accrual.updates(loader, epochs=, slots=), and give accrual.join ",
+                    "the same. For one that steps once an epoch, add scheduler_step=\"epoch\"");
+  }
+  for (const int64_t epochs : script.schedule_epochs()) {
+    if (plan.epochs() == 0 || epochs == plan.epochs()) continue;
+    return BadInput("its scheduler is made for ", FormatCount(epochs), " epochs, and the job has ",
+                    FormatCount(plan.epochs()), "; give it and accrual.join the same number");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready) {
   const bool validates = IsExternal(job) ? ready.has_validation() : Validates(job);
   const auto plausible = [](int64_t rows) { return rows > 0 && rows <= UINT32_MAX; };
-  if (ready.lanes() < 1 || ready.platforms().empty() || !plausible(ready.train().rows()) ||
+  const bool stream = IsExternal(job) && ready.train().shards() > 0 && ready.train().rows() == 0;
+  if (ready.lanes() < 1 || ready.platforms().empty() || !(stream || plausible(ready.train().rows())) ||
       (validates ? !plausible(ready.validation().rows()) : ready.has_validation())) {
     return absl::FailedPreconditionError(
         "Ready needs a lane, a platform, and rows for each of the job's splits");
   }
   if (!validates && NeedsValidation(job)) {
-    return BadInput("the job has `best` or training.validate_every, and the program nothing to ",
-                    "validate on; give accrual.join a `validation` and a `validate`");
+    return BadInput("the job has `best`, training.validate_every or ReduceLROnPlateau, and the ",
+                    "program nothing to validate on; give accrual.join a `validation` and a `validate`");
   }
-  return absl::OkStatus();
+  return CheckRows(job, ready.train().rows());
 }
 
 absl::Status CheckOffer(const v1::Job& job, int shards, const v1::Report::Offer& offer) {

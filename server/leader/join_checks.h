@@ -11,6 +11,7 @@ namespace accrual {
 
 // Whether it is the kind of worker that the job needs.
 absl::Status CheckKind(const v1::Job& job, const v1::Hello& hello);
+absl::Status CheckScript(const v1::Job& job, const v1::ScriptJob& script);
 absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready);
 absl::Status CheckOffer(const v1::Job& job, int shards, const v1::Report::Offer& offer);
 

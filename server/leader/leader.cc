@@ -12,8 +12,10 @@
 #include "common/job/job.h"
 #include "common/job/preprocessing.h"
 #include "common/tensor/chunks.h"
+#include "server/checkpoint/constants.h"
 #include "server/leader/join_checks.h"
 #include "server/leader/recovery.h"
+#include "server/leader/relayout.h"
 #include "server/leader/run_start.h"
 #include "server/output/model_info.h"
 #include "server/output/run_folder.h"
@@ -29,7 +31,7 @@ Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, Lead
       store_(runtime, 0, options_.shards),
       hangs_(workers_, options_.hang_timeout),
       followers_(options_.shards),
-      sessions_({job_, graph_, shards_, options_.start_from, workers_, hangs_, followers_,
+      sessions_({job_, graph_, constants_, shards_, options_.start_from, workers_, hangs_, followers_,
                  options_.lease_seconds,
                  options_.start_from
                      ? kPreprocessingVersion
@@ -72,7 +74,7 @@ void Leader::HandleAfterEnd(const Event& event) {
   if (late == nullptr) return;
   if (peer_outcome_.ok() && late->message.hello().external()) {
     const absl::Status refusal = CheckKind(job_, late->message.hello());
-    return refusal.ok() ? SendModel(*late->stream) : late->stream->Close(refusal);
+    return refusal.ok() ? SendModel(*late->stream, /*has_constants=*/false) : late->stream->Close(refusal);
   }
   late->stream->Close(peer_outcome_);
 }
@@ -165,9 +167,7 @@ void Leader::OnTick() {
         absl::StrCat("gave up after ", FormatDuration(options_.follower_timeout), " of ", State(),
                      "; check their logs and --peers, or raise --connect-timeout")));
   } else if (options_.worker_timeout && now - had_workers_at_ > *options_.worker_timeout) {
-    Stop(absl::DeadlineExceededError(absl::StrCat("there was no worker for ",
-                                                  FormatDuration(*options_.worker_timeout),
-                                                  "; start some, or raise --worker-timeout")));
+    Stop(NoWorkerFor(*options_.worker_timeout));
   }
 }
 
@@ -199,10 +199,13 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
                                           int64_t incarnation) {
   const v1::Ready first = first_worker.ready.value_or(v1::Ready());
   if (IsExternal(job_)) graph_ = first_worker.graph;
+  std::string constants = std::exchange(first_worker.initial_constants, {});
   if (std::exchange(first_worker.asked, false)) {
     source = FromWeights(std::exchange(first_worker.initial_weights, {}));
     spdlog::info("{} registered a model of {} tensors", first_worker.name,
-                 FormatCount(graph_.parameters_size()));
+                 FormatCount(graph_.parameters_size() + graph_.constants_size()));
+  } else if (IsExternal(job_)) {
+    constants = CarryOver(std::exchange(options_.start_constants, {}).view, source, graph_);
   }
   if (source.manifest.has_job()) {
     RETURN_IF_ERROR(
@@ -212,6 +215,7 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
   checkpoint.manifest.set_run(options_.new_run);
   checkpoint.manifest.set_incarnation(incarnation);
   RETURN_IF_ERROR(ClearFolder(runtime_.disk));
+  if (!constants.empty()) RETURN_IF_ERROR(runtime_.disk.Write(kConstantsFile, {constants}));
   return WriteCheckpoint(runtime_.disk, std::move(checkpoint));
 }
 
@@ -234,7 +238,10 @@ absl::Status Leader::Resume(int64_t incarnation) {
         "the checkpoint lays its parameters out in another way than this release");
   }
   shards_ = CutShards(job_.optimizer(), graph_, options_.shards);
-  epochs_before_ = manifest.job().training().epochs();
+  if (constants_.view.size() < ConstantsSize(graph_) || graph_.constants().empty()) {
+    ASSIGN_OR_RETURN(constants_, ReadConstants(runtime_.disk, graph_));
+  }
+  job_before_ = manifest.job();
   job_changed_ = HoldsOtherText(runtime_.disk, job_);
   store_.Enter(manifest.run(), incarnation);
   manifest.set_incarnation(incarnation);
@@ -245,7 +252,7 @@ absl::Status Leader::Resume(int64_t incarnation) {
   std::vector<CheckpointId> kept = recovery->kept;
   rounds_.reset();
   rounds_ = std::make_unique<RoundLoop>(
-      RoundLoop::Context{job_, graph_, runtime_, store_, workers_, followers_, options_.watchers,
+      RoundLoop::Context{job_, graph_, constants_.view, runtime_, store_, workers_, followers_, options_.watchers,
                          hangs_},
       Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_), shards_,
       std::move(kept));
@@ -257,7 +264,7 @@ absl::Status Leader::Resume(int64_t incarnation) {
 absl::Status Leader::Launch() {
   // A job with the wrong paths must leave the folder as it was.
   if (job_changed_ && !sessions_.AnyFits(*rounds_)) return absl::OkStatus();
-  RETURN_IF_ERROR(ReopenFolder(runtime_.disk, job_, epochs_before_));
+  RETURN_IF_ERROR(ReopenFolder(runtime_.disk, job_, job_before_));
   RETURN_IF_ERROR(
       WriteModelInfo(runtime_.disk, job_, graph_, rounds_->writer().record().preprocessing()));
   if (!fresh_)
@@ -270,7 +277,8 @@ absl::Status Leader::Launch() {
 }
 
 absl::Status Leader::Train() {
-  if (!started_ && (rounds_->version() > 0 || rounds_->workers() >= options_.min_workers)) {
+  if (!started_ && (rounds_->version() > 0 ||
+                    (IsExternal(job_) ? rounds_->scripts() : rounds_->workers()) >= options_.min_workers)) {
     started_ = true;
     if (options_.on_started) options_.on_started();
   }
@@ -284,12 +292,26 @@ absl::Status Leader::Train() {
     RETURN_IF_ERROR(rounds_->Advance());
     faults = rounds_->TakeFaults();
   } while (!faults.empty());
-  if (rounds_->result()) {
+  if (rounds_->done()) {
     End(absl::OkStatus());
   } else if (rounds_->halted()) {
+    if (!rounds_->written_constants().empty()) RETURN_IF_ERROR(MoveWrittenConstants());
     RollBack();
   }
   return absl::OkStatus();
+}
+
+// Writes a checkpoint in the new layout, from which the job goes on as after any rollback.
+absl::Status Leader::MoveWrittenConstants() {
+  const std::set<std::string>& names = rounds_->written_constants();
+  spdlog::info("the script writes to {}{}, which will travel with the weights from now on",
+               Printable(*names.begin()),
+               names.size() > 1 ? absl::StrCat(" and ", names.size() - 1, " more") : "");
+  rollback_cause_ = "the script wrote to a frozen tensor";
+  Checkpoint whole = rounds_->Whole();
+  RETURN_IF_ERROR(MoveIntoBuffer(names, constants_.view, whole));
+  whole.manifest.set_incarnation(rounds_->incarnation() + 1);
+  return WriteCheckpoint(runtime_.disk, std::move(whole));
 }
 
 // All peers reconnect, and the followers then report which checkpoints they hold.
@@ -320,7 +342,7 @@ void Leader::End(absl::Status outcome) {
   }
   outcome_ = outcome;
   if (outcome.ok() && IsExternal(job_)) {
-    for (const auto& [id, peer] : workers_.peers()) SendModel(*peer.stream);
+    for (const auto& [id, peer] : workers_.peers()) SendModel(*peer.stream, peer.streams > 0 && !constants_.view.empty());
   }
   workers_.RemoveAll(peer_outcome_);
   followers_.RemoveAll(peer_outcome_);
@@ -328,9 +350,9 @@ void Leader::End(absl::Status outcome) {
 
 // Sends a finished external job's model to a worker, whose program goes on with it, and ends the
 // stream.
-void Leader::SendModel(PeerStream& stream) {
+void Leader::SendModel(PeerStream& stream, bool has_constants) {
   if (!receiving_model_.insert(&stream).second) return;
-  const absl::StatusOr<Bytes> file = runtime_.disk.Read(kModelFile);
+  const absl::StatusOr<Bytes> file = runtime_.disk.Read(has_constants ? kTrainedFile : kModelFile);
   if (!file.ok()) return stream.Close(absl::AbortedError(file.status().message()));
   constexpr size_t kPieceBytes = kChunkElements * sizeof(float);
   for (size_t offset = 0; offset < file->view.size(); offset += kPieceBytes) {
@@ -361,7 +383,7 @@ void Leader::Describe(v1::JobStatus& status) {
   status.set_name(job_.name());
   status.set_state(State());
   status.set_shards(options_.shards);
-  status.set_epochs(job_.training().epochs());
+  status.set_epochs(job_.training().has_epochs() ? job_.training().epochs() : 0);
   for (const auto& [id, peer] : workers_.peers()) {
     v1::JobStatus::Worker& worker = *status.add_workers();
     worker.set_id(id);

@@ -29,6 +29,7 @@ struct LeaderOptions {
   // What a new run starts from, as MakeFirstCheckpoint takes it. Without one, the folder's run is
   // resumed. Without buffers, the first worker is asked for the weights.
   std::optional<Checkpoint> start_from = {};
+  Bytes start_constants = {};  // Those of its graph.
   uint64_t new_run = 1;    // Its id; not 0.
   bool overwrite = false;  // It may replace a run that the followers hold.
   // The folder's run has finished, and the leader only tells that to peers that connect.
@@ -76,15 +77,17 @@ class Leader : public StateMachine {
   absl::Status Launch();
   absl::Status Train();
 
+  absl::Status MoveWrittenConstants();
   void RollBack();
   void Stop(const absl::Status& reason);
   void End(absl::Status outcome);
-  void SendModel(PeerStream& stream);
+  void SendModel(PeerStream& stream, bool has_constants);
   std::string State() const;
   void Describe(v1::JobStatus& status);
 
   const v1::Job& job_;
   v1::Graph graph_;
+  Bytes constants_;
   const Runtime& runtime_;
   LeaderOptions options_;
   std::vector<v1::Shard> shards_;  // Set once there is a checkpoint to go on from.
@@ -101,7 +104,7 @@ class Leader : public StateMachine {
   bool fresh_ = false;        // Whether rounds_ is a new run's first.
   bool launched_ = false;     // Whether rounds_ has ever run.
   bool job_changed_ = false;  // Since the folder's job.yaml was written.
-  int epochs_before_ = 0;     // Of the job in the checkpoint.
+  v1::Job job_before_;        // That of the checkpoint.
   bool started_ = false;
   std::string rollback_cause_ = "shard 0 was started again";
   double had_followers_at_;

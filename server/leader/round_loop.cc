@@ -3,6 +3,8 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "common/base/status.h"
 #include "common/base/text.h"
@@ -40,7 +42,7 @@ RoundLoop::RoundLoop(const Context& context, Checkpoint own, std::vector<v1::Sha
               {context.workers, context.store,
                [this](const v1::Report& report) { failure_.Update(OnReport(0, report)); },
                [this] { return ManifestNow(); }}),
-      writer_(context.runtime, context.graph, plan_, shards_.own().position(),
+      writer_(context.runtime, context.graph, context.constants, plan_, shards_.own().position(),
               own.manifest.record(), context.watchers),
       time_split_(*writer_.record().mutable_time(),
                   context.job.training().consistency() == v1::Training::BSP,
@@ -55,6 +57,14 @@ RoundLoop::RoundLoop(const Context& context, Checkpoint own, std::vector<v1::Sha
 void RoundLoop::AddWorker(WorkerId id, int lanes) {
   scheduler_.AddWorker(id, std::min(lanes, plan_.slots()));
   writer_.WorkerJoined(DescribeWorker(id), workers());
+}
+
+int64_t RoundLoop::scripts() const {
+  int64_t count = 0;
+  for (const auto& [id, peer] : context_.workers.peers()) {
+    if (scheduler_.HasWorker(id)) count += DescribeWorker(id).lanes;
+  }
+  return count;
 }
 
 RunWriter::Worker RoundLoop::DescribeWorker(WorkerId id) const {
@@ -111,10 +121,30 @@ int64_t RoundLoop::BytesOf(const Codec& codec) const {
   return static_cast<int64_t>(bytes);
 }
 
+absl::Status RoundLoop::CheckFits(const Grant& grant, const v1::Trailer& trailer) const {
+  RETURN_IF_ERROR(CheckTrailer(trailer, grant.count));
+  if (grant.kind != v1::Lease::TRAIN || trailer.non_finite()) return absl::OkStatus();
+  const v1::Script& script = context_.job.script();
+  const auto valid = [](const v1::Rates& rates) {
+    return std::isfinite(rates.lr_factor()) && rates.momentum() >= 0 && rates.momentum() < 1;
+  };
+  if (trailer.rates_size() != (script.scheduled() ? script.groups_size() : 0) ||
+      !std::ranges::all_of(trailer.rates(), valid)) {
+    return Violation("a trailer takes rates for each group if the script has a scheduler");
+  }
+  if (trailer.cursors_size() != (plan_.stream() ? grant.count : 0) || trailer.rows() < 0 ||
+      trailer.rows() > plan_.ExamplesOf(grant.round, grant.first, grant.count)) {
+    return Violation("a trailer takes its rows and a cursor for each assignment of a stream");
+  }
+  if (trailer.overflow() && !context_.job.training().has_loss_scale())
+    return Violation("only a job with training.loss_scale can skip an overflow");
+  return absl::OkStatus();
+}
+
 absl::Status RoundLoop::OnTrailer(WorkerId id, event::Received& received) {
   const v1::Trailer& trailer = received.message.trailer();
   ASSIGN_OR_RETURN(const Grant grant, FindGrant(id, trailer.lease()));
-  RETURN_IF_ERROR(CheckTrailer(trailer, grant.count));
+  RETURN_IF_ERROR(CheckFits(grant, trailer));
   v1::Record& record = writer_.record();
   if (received.contribution) {
     record.set_bytes_pushed(record.bytes_pushed() + BytesOf(PushCodec(context_.job.training())));
@@ -162,7 +192,7 @@ absl::Status RoundLoop::Advance() {
     if (!failure_.ok() || shards_.own().update_due()) break;
     if (shards_.own().settled()) RecordScores();
     RETURN_IF_ERROR(Validate());
-    if (halting_ || finished()) {
+    if (halting_ || !written_constants_.empty() || finished()) {
       Finish();
       break;
     }
@@ -198,13 +228,16 @@ void RoundLoop::Take(Push push) {
   if (grant.superseded) return Settle(grant, push, /*add=*/false);
   if (grant.kind != v1::Lease::TRAIN) {
     if (!validation_) return;
+    if (push.trailer.stop()) validation_->Stop();
     if (grant.kind == v1::Lease::SCORE) return validation_->AddScoring(push.trailer);
     return failure_.Update(
         validation_->AddSlice(grant.first, ScoreOf(push.trailer, scheduler_.RowsIn(grant.first)),
                               std::move(push.outputs)));
   }
-  AddScore(ScoreOf(push.trailer, plan_.ExamplesOf(grant.round, grant.first, grant.count)),
-           unrecorded_[grant.round]);
+  const int64_t examples = plan_.stream() ? push.trailer.rows()
+                                          : plan_.ExamplesOf(grant.round, grant.first, grant.count);
+  AddScore(ScoreOf(push.trailer, examples), unrecorded_[grant.round]);
+  unrecorded_stop_ |= push.trailer.stop();
   last_added_ = grant;
   adding_since_ = now();
   Settle(grant, push, /*add=*/true);
@@ -223,6 +256,10 @@ void RoundLoop::Settle(const Grant& grant, const Push& push, bool add) {
   *settle.mutable_unused() = push.trailer.unused();
   *settle.mutable_written() = push.trailer.written();
   *settle.mutable_weights() = push.trailer.weights();
+  *settle.mutable_rates() = push.trailer.rates();
+  *settle.mutable_cursors() = push.trailer.cursors();
+  settle.set_overflow(push.trailer.overflow());
+  settle.set_rows(push.trailer.rows());
   for (const int shard : push.shards) shards_.Order(shard, order);
 }
 
@@ -245,6 +282,12 @@ void RoundLoop::Retry(const Grant& grant, const Push& push) {
 
 void RoundLoop::RecordScores() {
   for (const auto& [round, score] : std::exchange(unrecorded_, {})) writer_.Trained(round, score);
+  if (std::exchange(unrecorded_stop_, false)) writer_.record().set_stopped(true);
+  const v1::Position& position = shards_.own().position();
+  if (!plan_.stream() || position.rounds(0) == scheduler_.slowest_round()) return;
+  scheduler_.SkipTo(position.rounds(0));
+  if (position.examples() > 0) return;
+  failure_.Update(absl::AbortedError("the stream has no rows; check its shards and its `read`"));
 }
 
 // Takes validations as far as they can go now. Under ASP, another may fall due during one.
@@ -269,7 +312,7 @@ void RoundLoop::BeginValidation() {
   const int64_t every = context_.job.training().validate_every();
   const bool periodic = every > 0 && version() / every > record.validated_version() / every;
   // Under ASP, answers come in during a validation, and the last one must score the final model.
-  const bool last = OutOfPatience(context_.job, record) && version() > record.validated_version();
+  const bool last = stopping() && version() > record.validated_version();
   if (!ends_epoch && !periodic && !last) return;
   validation_.emplace(context_.job, scheduler_.validation_slices(), ends_epoch);
   scheduler_.BeginValidation();
@@ -286,6 +329,7 @@ absl::Status RoundLoop::EndValidation(const Validation& validation) {
       best = shards_.Gather();
   }
   if (!best) return absl::OkStatus();
+  if (validation.stops()) writer_.record().set_stopped(true);
   writer_.Validated(shards_.served_version(), validation.ends_epoch(),
                     std::exchange(validation_total_, std::nullopt), *std::move(best));
   validation_.reset();
@@ -293,8 +337,39 @@ absl::Status RoundLoop::EndValidation(const Validation& validation) {
   return absl::OkStatus();
 }
 
-bool RoundLoop::finished() const {
-  return !validation_ && (scheduler_.finished() || OutOfPatience(context_.job, writer_.record()));
+// Whether the job is to end before its epochs have.
+bool RoundLoop::stopping() const {
+  const v1::Training& training = context_.job.training();
+  return OutOfPatience(context_.job, writer_.record()) || writer_.record().stopped() ||
+         (training.has_max_updates() && version() >= training.max_updates());
+}
+
+bool RoundLoop::finished() const { return !validation_ && (scheduler_.finished() || stopping()); }
+
+v1::Lease RoundLoop::LeaseFor(const Grant& grant) const {
+  constexpr int kMaxLookahead = 256;
+  const WorkerTable::Peer& peer = *context_.workers.Find(grant.worker);
+  v1::Lease lease = scheduler_.Describe(
+      grant, std::clamp(peer.ready ? peer.ready->lookahead() : 0, 0, kMaxLookahead));
+  if (!IsExternal(context_.job)) return lease;
+  const bool train = grant.kind == v1::Lease::TRAIN;
+  const v1::Position& position = shards_.own().position();
+  lease.set_epoch(train ? plan_.EpochOf(grant.round) : writer_.record().epochs_ended());
+  lease.set_step(StepOf(train ? grant.round : scheduler_.slowest_round()));
+  lease.set_steps(plan_.steps());
+  const auto examples = static_cast<double>(position.examples());
+  lease.set_lr(context_.job.optimizer().lr() *
+               plan_.LrFactor(examples, examples + static_cast<double>(plan_.ExamplesIn(grant.round))));
+  lease.set_loss_scale(position.loss_scale());
+  *lease.mutable_plateau_scores() = writer_.record().plateau_scores();
+  if (!train || !plan_.stream()) return lease;
+  const auto ended = std::ranges::count_if(position.cursors(), &v1::Cursor::ended);
+  for (v1::Assignment& assignment : *lease.mutable_assignments()) {
+    *assignment.mutable_cursor() =
+        position.cursors().empty() ? v1::Cursor() : position.cursors(assignment.slot());
+    assignment.set_reading_slots(plan_.slots() - static_cast<int>(ended));
+  }
+  return lease;
 }
 
 void RoundLoop::Dispatch() {
@@ -316,7 +391,7 @@ void RoundLoop::Send(const std::vector<Grant>& grants) {
   std::map<WorkerId, v1::ServerMessage> messages;
   for (const Grant& grant : grants) {
     v1::Lease& lease = *messages[grant.worker].add_leases() =
-        context_.hangs.Watch(grant, scheduler_.Describe(grant));
+        context_.hangs.Watch(grant, LeaseFor(grant));
     lease.set_version(version);
     if (kind != v1::Lease::SCORE || !validation_) continue;
     lease.mutable_outputs()->Assign(validation_->outputs().begin(), validation_->outputs().end());
@@ -336,9 +411,8 @@ void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t v
   peer.leases = std::move(leases);
   const int64_t before = std::exchange(peer.version_sent, version);
   const v1::Training& training = context_.job.training();
-  const bool summed = training.consistency() == v1::Training::BSP && training.accrue();
   const int64_t rounds_behind =
-      (version - std::max<int64_t>(before, 0)) / (summed ? 1 : plan_.slots());
+      (version - std::max<int64_t>(before, 0)) / (SumsRounds(context_.job) ? 1 : plan_.slots());
   const bool whole = before < 0 || before >= kUncompressed || rounds_behind > kMaxRoundsOfChanges;
   const bool uncompressed = version >= kUncompressed;
   const Codec codec = uncompressed ? Codec() : PullCodec(training, whole);
@@ -356,15 +430,38 @@ void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t v
 void RoundLoop::Finish() {
   writer_.PauseTraining();
   if (checkpointer_.writing() || (validation_ && !scheduler_.validating())) return;
+  if (finished()) written_constants_.clear();
+  if (!written_constants_.empty()) {
+    std::vector<int> all(1 + StateBuffers(plan_));
+    std::iota(all.begin(), all.end(), 0);
+    halted_ = Gather(all);
+    return;
+  }
   if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
     return checkpointer_.Begin(incarnation(), mark(), now());
   }
   if (finished()) {
-    result_ = shards_.Gather().value_or(HostBuffer());
+    done_ = context_.job.has_ema() ? Gather({0, StateBuffers(plan_)}) : Gather({0});
   } else {
     halted_ = true;
     spdlog::info("stopped with a checkpoint of update {}", FormatCount(saved_version()));
   }
+}
+
+// Returns whether gathered_ has them all.
+bool RoundLoop::Gather(const std::vector<int>& buffers) {
+  while (gathered_.size() < buffers.size()) {
+    std::optional<HostBuffer> next = shards_.Gather(buffers[gathered_.size()]);
+    if (!next) return false;
+    gathered_.push_back(*std::move(next));
+  }
+  return true;
+}
+
+Checkpoint RoundLoop::Whole() {
+  Checkpoint whole{ManifestNow(), gathered_};
+  *whole.manifest.mutable_position() = shards_.own().position();
+  return whole;
 }
 
 Checkpointer::Mark RoundLoop::mark() const {
@@ -381,7 +478,7 @@ v1::Manifest RoundLoop::ManifestNow() {
 std::string RoundLoop::Where(const Grant& grant) const {
   const bool train = grant.kind == v1::Lease::TRAIN;
   const int64_t round = train ? grant.round : std::max<int64_t>(scheduler_.slowest_round() - 1, 0);
-  return absl::StrCat(train ? "in" : "after", " round ", round + 1, " (epoch ",
+  return absl::StrCat(train ? "in" : "after", " round ", StepOf(round) + 1, " (epoch ",
                       plan_.EpochOf(round) + 1, ")");
 }
 
@@ -397,7 +494,7 @@ absl::Status RoundLoop::End(const absl::Status& outcome) {
   for (const auto& [id, peer] : context_.workers.peers()) {
     if (scheduler_.HasWorker(id)) present.push_back(DescribeWorker(id));
   }
-  return writer_.End(outcome, result_, present);
+  return writer_.End(outcome, gathered_, present);
 }
 
 void RoundLoop::Describe(v1::JobStatus& status) const {
@@ -406,8 +503,9 @@ void RoundLoop::Describe(v1::JobStatus& status) const {
   status.set_incarnation(incarnation());
   status.set_updates(position.version());
   status.set_epoch(std::min(writer_.record().epochs_ended(), plan_.EpochOf(round)) + 1);
-  status.set_round(round + 1);
-  status.set_rounds(plan_.rounds());
+  status.set_epochs(plan_.epochs());
+  status.set_round(StepOf(round) + 1);
+  status.set_rounds(plan_.steps());
   status.set_examples(position.examples());
   status.set_examples_per_second(writer_.ExamplesPerSecond());
   status.set_staleness_mean(static_cast<double>(position.staleness_sum()) /

@@ -3,6 +3,8 @@
 #include <absl/status/statusor.h>
 
 #include <optional>
+#include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -24,6 +26,7 @@ class RoundLoop {
   struct Context {
     const v1::Job& job;
     const v1::Graph& graph;
+    std::string_view constants;
     const Runtime& runtime;
     const ShardStore& store;
     WorkerTable& workers;
@@ -42,6 +45,7 @@ class RoundLoop {
   int64_t incarnation() const { return manifest_.incarnation(); }
   int64_t version() const { return shards_.own().position().version(); }
   int workers() const { return scheduler_.workers(); }
+  int64_t scripts() const;  // Each lane of an external job is one.
   RunWriter& writer() { return writer_; }
 
   // These only record the event. Advance then acts on it.
@@ -49,6 +53,10 @@ class RoundLoop {
   void RemoveWorker(WorkerId id, const absl::Status& reason);
   void OnFailure(WorkerId id, std::string_view reason);
   void OnSaved(std::string_view file, const std::string& error);
+  // Halts, so that these can move into the flat buffer.
+  void OnWrittenConstants(const std::set<std::string>& names) {
+    written_constants_.insert(names.begin(), names.end());
+  }
   void OnTick() { ticked_ = true; }
   void OnPartial(const event::Partial& partial) { shards_.own().StagePart(partial); }
   // An error from these two is the sender's fault.
@@ -65,8 +73,11 @@ class RoundLoop {
   // The workers to drop, and why.
   std::vector<Fault> TakeFaults() { return std::exchange(faults_, {}); }
   bool halted() const { return halted_; }
-  // The whole weights, once the job has finished.
-  const HostBuffer& result() const { return result_; }
+  // If it has halted for these, it has written no checkpoint, and Whole returns its state.
+  const std::set<std::string>& written_constants() const { return written_constants_; }
+  Checkpoint Whole();
+  // Whether the job has finished, and only End is left.
+  bool done() const { return done_; }
 
   // Writes the results. Returns `outcome`, or else its own failure.
   absl::Status End(const absl::Status& outcome);
@@ -90,11 +101,16 @@ class RoundLoop {
   absl::Status Validate();
   void BeginValidation();
   absl::Status EndValidation(const Validation& validation);
+  bool stopping() const;
   bool finished() const;
+  int64_t StepOf(int64_t round) const { return plan_.stream() ? version() : round; }
+  v1::Lease LeaseFor(const Grant& grant) const;
+  absl::Status CheckFits(const Grant& grant, const v1::Trailer& trailer) const;
   void Dispatch();
   void Send(const std::vector<Grant>& grants);
   void SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t version);
   void Finish();
+  bool Gather(const std::vector<int>& buffers);
   Checkpointer::Mark mark() const;
   v1::Manifest ManifestNow();
   std::string Where(const Grant& grant) const;
@@ -113,6 +129,7 @@ class RoundLoop {
 
   // By round: of contributions that the weights do not include yet, and so no checkpoint may.
   std::map<int64_t, v1::Score> unrecorded_;
+  bool unrecorded_stop_ = false;
   // Of the pinned version. An epoch ends with one, even if there are no rows to validate on.
   std::optional<Validation> validation_;
   std::optional<v1::Score> validation_total_;  // While the best weights are being gathered.
@@ -125,7 +142,9 @@ class RoundLoop {
   bool halting_ = false;
   bool last_checkpoint_begun_ = false;
   bool halted_ = false;
-  HostBuffer result_;
+  bool done_ = false;
+  std::set<std::string> written_constants_;
+  std::vector<HostBuffer> gathered_;
 };
 
 }  // namespace accrual

@@ -1,18 +1,23 @@
 #include "server/leader/run_start.h"
 
 #include <absl/strings/str_join.h>
+#include <google/protobuf/util/message_differencer.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "common/base/status.h"
 #include "common/job/job.h"
+#include "common/tensor/graph.h"
 #include "server/schedule/plan.h"
 #include "server/shard/parameter_store.h"
 
 namespace accrual {
 namespace {
+
+using google::protobuf::util::MessageDifferencer;
 
 int64_t SlowestRound(const v1::Position& position) {
   return position.rounds().empty() ? 0 : std::ranges::min(position.rounds());
@@ -22,11 +27,23 @@ int64_t SlowestRound(const v1::Position& position) {
 bool SameRounds(const v1::Job& a, const v1::Job& b) {
   const auto keys = [](const v1::Job& job) {
     const v1::Training& training = job.training();
-    return std::tuple(job.seed(), job.data().partition(), job.data().shuffle(), training.slots(),
+    return std::tuple(job.seed(), job.data().partition(), job.data().shuffle(), job.data().drop_last(), training.slots(),
                       training.batch_size(), training.push_every(), training.consistency(),
                       training.max_staleness());
   };
   return keys(a) == keys(b);
+}
+
+// For each tensor that trains: what its optimizer keeps.
+auto StateOf(const v1::Job& job, const v1::Graph& graph) {
+  const std::vector<v1::Optimizer> groups = GroupsOf(job);
+  std::map<std::string, std::tuple<v1::Optimizer::Type, bool, bool, bool>> state;
+  for (const v1::Parameter& tensor : graph.parameters()) {
+    if (!IsTrained(tensor)) continue;
+    const v1::Optimizer& group = groups[tensor.group()];
+    state[tensor.name()] = {group.type(), group.momentum() > 0, group.centered(), group.amsgrad()};
+  }
+  return state;
 }
 
 // Carries another run's checkpoint over to `plan`.
@@ -49,24 +66,21 @@ void Adapt(Checkpoint& checkpoint, const Plan& plan, const v1::Graph& graph,
   // Under ASP, a slot may have run past the end of a shorter job.
   const bool fits = std::ranges::max(position.rounds()) <= plan.rounds() ||
                     job.training().consistency() == v1::Training::BSP;
-  if (SameRounds(manifest.job(), job) && fits && data.rows() == before.train_data().rows()) {
+  if (SameRounds(manifest.job(), job) && fits && data.rows() == before.train_data().rows() &&
+      (!plan.stream() || MessageDifferencer::Equals(data, before.train_data()))) {
     *record.mutable_open_epochs() = before.open_epochs();
     record.mutable_open_epochs()->erase(epoch - 1);
   } else {
     spdlog::warn("the rows are dealt differently now, so epoch {} starts over", epoch + 1);
     position.mutable_rounds()->Clear();
     position.mutable_rounds()->Resize(plan.slots(), epoch * plan.rounds_per_epoch());
-    position.set_examples(epoch * plan.examples_per_epoch());
+    position.clear_cursors();
+    if (!plan.stream()) position.set_examples(epoch * plan.examples_per_epoch());
     position.set_optimizer_round(0);
   }
 
-  const auto kinds = [](const v1::Optimizer& optimizer) {
-    return std::tuple(optimizer.type(), optimizer.momentum() > 0, optimizer.centered());
-  };
-  if (kinds(manifest.job().optimizer()) != kinds(job.optimizer()) ||
-      StateBuffers(old_plan) != StateBuffers(plan) ||
-      !std::ranges::equal(manifest.graph().parameters(), graph.parameters(), {},
-                          &v1::Parameter::frozen, &v1::Parameter::frozen)) {
+  if (StateOf(manifest.job(), manifest.graph()) != StateOf(job, graph) ||
+      StateBuffers(old_plan) != StateBuffers(plan) || manifest.job().has_ema() != job.has_ema()) {
     spdlog::warn("the optimizer keeps other state now, which starts afresh");
     checkpoint.buffers.resize(1);
     position.set_optimizer_version(position.version());
@@ -100,8 +114,12 @@ absl::Status CheckCanResumeFrom(const Checkpoint& other, const v1::Job& job,
   }
   const Plan plan(manifest.job(), manifest.record().train_data().rows());
   if (const int64_t epochs = plan.EpochOf(SlowestRound(manifest.position()));
-      epochs >= job.training().epochs()) {
+      epochs >= MaxEpochs(job)) {
     return BadInput("it has trained ", epochs, " epoch(s) already; raise training.epochs");
+  }
+  if (const int64_t updates = manifest.position().version();
+      job.training().has_max_updates() && updates >= job.training().max_updates()) {
+    return BadInput("it has made ", updates, " update(s) already; raise training.max_updates");
   }
   return absl::OkStatus();
 }
@@ -151,11 +169,13 @@ Checkpoint MakeFirstCheckpoint(Checkpoint source, const v1::Job& job, const v1::
 }
 
 void NoteRaisedEpochs(const v1::Job& job, v1::Manifest& manifest) {
-  const int before = manifest.job().training().epochs();
-  const int after = job.training().epochs();
-  if (after == before) return;
+  if (!Extends(job, manifest.job())) return;
+  const bool epochs = MaxEpochs(job) > MaxEpochs(manifest.job());
+  const std::string_view key = epochs ? "training.epochs" : "training.max_updates";
+  const int64_t before = epochs ? MaxEpochs(manifest.job()) : manifest.job().training().max_updates();
+  const int64_t after = epochs ? MaxEpochs(job) : job.training().max_updates();
   if (job.schedule().type() != v1::Schedule::COSINE || manifest.position().version() == 0) {
-    return spdlog::info("training.epochs rises from {} to {}; the schedule goes on as it was",
+    return spdlog::info("{} rises from {} to {}; the schedule goes on as it was", key,
                         before, after);
   }
   const auto rate = [&](const v1::Job& of) {
@@ -163,11 +183,11 @@ void NoteRaisedEpochs(const v1::Job& job, v1::Manifest& manifest) {
     return job.optimizer().lr() * Plan(of, manifest.record().train_data().rows()).LrFactor(at, at);
   };
   spdlog::warn(
-      "training.epochs rises from {} to {}, which stretches the cosine schedule: the rate jumps "
+      "{} rises from {} to {}, which stretches the cosine schedule: the rate jumps "
       "from {:.3g} to {:.3g}",
-      before, after, rate(manifest.job()), rate(job));
+      key, before, after, rate(manifest.job()), rate(job));
   manifest.mutable_record()->add_departures(
-      absl::StrCat("training.epochs rose from ", before, " under a cosine schedule"));
+      absl::StrCat(key, " rose from ", before, " under a cosine schedule"));
 }
 
 }  // namespace accrual

@@ -47,14 +47,16 @@ void ShardGroup::SendNorms() {
   }
 }
 
-std::optional<HostBuffer> ShardGroup::Gather() {
-  if (size() == 1) return own_.parameters().served().weights;  // Spares a copy of the model.
+std::optional<HostBuffer> ShardGroup::Gather(std::optional<int> buffer) {
+  if (size() == 1) {  // Spares a copy of the model.
+    return buffer ? own_.parameters().Buffers()[*buffer] : own_.parameters().served().weights;
+  }
   if (!gathered_) {
     gathered_ = HostBuffer::Allocate(ranges_.back().end());
     for (const v1::Shard& range : ranges_)
       assemblers_.emplace_back(gathered_.Slice(range.begin(), range.end()));
     v1::Order order;
-    order.set_gather(served_version());
+    buffer ? order.set_gather_buffer(*buffer) : order.set_gather(served_version());
     OrderAll(order);
   }
   if (!std::ranges::all_of(assemblers_, &ChunkAssembler::complete)) return std::nullopt;

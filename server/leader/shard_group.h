@@ -78,8 +78,9 @@ class ShardGroup {
   // Orders the due updates whose squares are all here.
   void SendNorms();
 
-  // Returns the whole served weights once they are here; the first call asks for them.
-  std::optional<HostBuffer> Gather();
+  // Returns the whole served weights once they are here; the first call asks for them. Or, once
+  // training has stopped, that one of ParameterStore::Buffers.
+  std::optional<HostBuffer> Gather(std::optional<int> buffer = std::nullopt);
   absl::Status OnWeights(int shard, const v1::Chunk& chunk);
 
  private:

@@ -19,6 +19,10 @@ class Validation {
 
   bool ends_epoch() const { return ends_epoch_; }
 
+  // Whether a worker has asked for the job's end.
+  bool stops() const { return stops_; }
+  void Stop() { stops_ = true; }
+
   // An error ends the job.
   absl::Status AddSlice(int slice, v1::Score score, std::string outputs);
 
@@ -35,6 +39,7 @@ class Validation {
   const bool ends_epoch_;
   std::vector<v1::Score> scores_;
   std::vector<std::string> outputs_;
+  bool stops_ = false;
   size_t output_bytes_ = 0;
   int slices_with_outputs_ = 0;
   int slices_without_outputs_ = 0;

@@ -1,13 +1,19 @@
 #include "server/leader/worker_sessions.h"
 
+#include <absl/strings/cord.h>
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/job.h"
+#include "common/tensor/chunks.h"
+#include "common/tensor/safetensors.h"
+#include "server/checkpoint/constants.h"
 #include "server/leader/external_model.h"
 #include "server/leader/join_checks.h"
 #include "server/schedule/shard_layout.h"
@@ -34,6 +40,7 @@ absl::StatusOr<WorkerId> WorkerSessions::Welcome(const std::shared_ptr<PeerStrea
                             .run = hello.run()});
   RETURN_IF_ERROR(CheckProtocol(hello));
   RETURN_IF_ERROR(CheckKind(context_.job, hello));
+  RETURN_IF_ERROR(CheckScript(context_.job, hello.script()));
   v1::ServerMessage message;
   *message.mutable_welcome()->mutable_job() = context_.job;
   if (!IsExternal(context_.job)) *message.mutable_welcome()->mutable_graph() = context_.graph;
@@ -48,7 +55,17 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
   WorkerTable::Peer& peer = *context_.workers.Find(id);
   if (context_.start_from && peer.run != 0) return LostState();
   if (message.has_ready()) RETURN_IF_ERROR(OnReady(id, peer, message.ready()));
+  if (!message.constants().empty()) {
+    const size_t size = peer.asked ? ConstantsSize(peer.graph) : 0;
+    if (peer.initial_constants.size() + message.constants().size() > size)
+      return Violation("it sent constants that it was not asked for");
+    peer.initial_constants.reserve(size);
+    peer.initial_constants += message.constants();
+  }
+  if (!message.written_constants().empty()) RETURN_IF_ERROR(OnWrittenConstants(message));
   if (message.has_trailer() && peer.asked) {
+    if (!HoldsConstants(peer.initial_constants, peer.graph))
+      return Violation("its constants do not have the hashes that it gave");
     if (!received.contribution) return Violation("it was asked for its weights, and sent none");
     if (!received.known_finite)
       return BadInput("its initial weights hold NaN or infinity; mend them");
@@ -65,11 +82,22 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
   return absl::UnavailableError("it failed: " + reason);
 }
 
+absl::Status WorkerSessions::OnWrittenConstants(const v1::ClientMessage& message) {
+  const std::set<std::string> names(message.written_constants().begin(),
+                                    message.written_constants().end());
+  const auto known = std::ranges::count_if(
+      context_.graph.constants(), [&](const auto& tensor) { return names.contains(tensor.name()); });
+  if (rounds_ == nullptr || known != std::ssize(names))
+    return Violation("it wrote to a constant that the model does not have");
+  rounds_->OnWrittenConstants(names);
+  return absl::OkStatus();
+}
+
 absl::Status WorkerSessions::OnReady(WorkerId id, WorkerTable::Peer& peer, const v1::Ready& ready) {
   if (peer.ready) return Violation("Ready came twice");
   RETURN_IF_ERROR(CheckReady(context_.job, ready));
   if (IsExternal(context_.job)) {
-    ASSIGN_OR_RETURN(peer.graph, LayOut(ready));
+    ASSIGN_OR_RETURN(peer.graph, LayOut(ready.tensors(), context_.job));
     // A run that goes on from another may train other parts of its model.
     if (context_.start_from && context_.start_from->manifest.has_graph()) {
       RETURN_IF_ERROR(CheckSameTensors(peer.graph, context_.start_from->manifest.graph(),
@@ -99,10 +127,29 @@ absl::Status WorkerSessions::Seat(WorkerId id, WorkerTable::Peer& peer) {
   for (const auto& [index, member] : context_.followers.members()) {
     seat.mutable_shards(index)->set_address(member.offer.address());
   }
+  SendConstants(peer);
   peer.stream->Accept(staging_, Backlog(context_.job));
   peer.stream->Send(std::move(message), {});
   CountStream(id, peer);
   return absl::OkStatus();
+}
+
+// Those of which it has other values.
+void WorkerSessions::SendConstants(const WorkerTable::Peer& peer) const {
+  constexpr size_t kPieceBytes = kChunkElements * sizeof(float);
+  std::map<std::string, std::string> hashes;
+  for (const v1::Parameter& own : peer.graph.constants()) hashes[own.name()] = own.content().sha256();
+  for (const v1::Parameter& constant : context_.graph.constants()) {
+    if (hashes[constant.name()] == constant.content().sha256()) continue;
+    const std::string_view bytes = BytesOf(constant, context_.constants.view);
+    for (size_t offset = 0; offset < bytes.size(); offset += kPieceBytes) {
+      v1::ServerMessage message;
+      message.mutable_constant()->set_name(constant.name());
+      message.mutable_constant()->set_data(absl::MakeCordFromExternal(
+          bytes.substr(offset, kPieceBytes), [keep_alive = context_.constants] {}));
+      peer.stream->Send(std::move(message), {});
+    }
+  }
 }
 
 void WorkerSessions::OnJoined(int shard, WorkerId id) {

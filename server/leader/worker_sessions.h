@@ -23,6 +23,7 @@ class WorkerSessions {
   struct Context {
     const v1::Job& job;
     const v1::Graph& graph;
+    const Bytes& constants;
     const std::vector<v1::Shard>& shards;
     const std::optional<Checkpoint>& start_from;  // Until a new run has started from it.
     WorkerTable& workers;
@@ -56,6 +57,8 @@ class WorkerSessions {
   absl::Status OnReady(WorkerId id, WorkerTable::Peer& peer, const v1::Ready& ready);
   absl::Status Check(const WorkerTable::Peer& peer, RoundLoop& rounds) const;
   absl::Status Seat(WorkerId id, WorkerTable::Peer& peer);
+  void SendConstants(const WorkerTable::Peer& peer) const;
+  absl::Status OnWrittenConstants(const v1::ClientMessage& message);
   void CountStream(WorkerId id, WorkerTable::Peer& peer);
   // Drops those for whom `step` fails, and returns whether any is left.
   bool ForEachReady(absl::FunctionRef<absl::Status(WorkerId, WorkerTable::Peer&)> step);

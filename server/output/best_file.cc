@@ -27,8 +27,8 @@ uint64_t ChecksumOf(const Disk& disk, std::string_view name) {
 
 }  // namespace
 
-BestFile::BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed)
-    : disk_(disk), graph_(graph), written_(checkpointed), begun_(checkpointed) {
+BestFile::BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed, std::string_view constants)
+    : disk_(disk), graph_(graph), constants_(constants), written_(checkpointed), begun_(checkpointed) {
   const std::string kept = KeptName(checkpointed);
   if (checkpointed != 0 &&
       (ChecksumOf(disk, kBestModelFile) == checkpointed ||
@@ -52,7 +52,7 @@ absl::Status BestFile::Flush() {
   if (!unsaved_) return absl::OkStatus();
   const bool keeps = current_ != 0 && (current_ == written_ || current_ == begun_) &&
                      disk_.Rename(kBestModelFile, KeptName(current_)).ok();
-  absl::Status status = SaveWeights(disk_, kBestModelFile, graph_, unsaved_);
+  absl::Status status = SaveWeights(disk_, kBestModelFile, graph_, unsaved_, constants_);
   if (!status.ok()) {
     if (keeps) disk_.Rename(KeptName(current_), kBestModelFile).IgnoreError();
     return status;

@@ -18,7 +18,7 @@ class BestFile {
  public:
   // Returns to the file that the resumed checkpoint names, if that is still there. The references
   // must outlive it.
-  BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed);
+  BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed, std::string_view constants = {});
 
   // 0 while the best weights are not on the disk.
   uint64_t checksum() const { return unsaved_ ? 0 : current_; }
@@ -35,6 +35,7 @@ class BestFile {
 
   Disk& disk_;
   const v1::Graph& graph_;
+  const std::string_view constants_;
   uint64_t current_ = 0;
   // As the newest checkpoint names it, and the one that is being written.
   uint64_t written_;

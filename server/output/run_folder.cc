@@ -11,6 +11,7 @@
 
 #include "common/base/status.h"
 #include "common/job/yaml_writer.h"
+#include "server/checkpoint/constants.h"
 #include "server/checkpoint/store.h"
 #include "server/output/model_info.h"
 
@@ -81,7 +82,8 @@ absl::Status CheckNoOwnFiles(const Disk& disk) {
     ASSIGN_OR_RETURN(const Bytes job, disk.Read(kJobFile));
     return job.view.starts_with(kJobHeader) ? absl::OkStatus() : OwnFile(disk.PathOf(kJobFile));
   }
-  for (const std::string_view file : {kSummaryFile, kMetricsFile, kModelInfoFile}) {
+  for (const std::string_view file :
+       {kSummaryFile, kMetricsFile, kModelInfoFile, kTrainedFile, kEmaFile}) {
     if (disk.Has(file)) return OwnFile(disk.PathOf(file));
   }
   return absl::OkStatus();
@@ -111,7 +113,8 @@ absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
   }
   const bool finished =
       disk.Has(kModelFile) && summary["status"] == "finished" &&
-      (summary["epochs"] >= job->training().epochs() || summary["stopped_early"] == true);
+      (summary["epochs"] >= MaxEpochs(*job) || summary["stopped_early"] == true ||
+       (job->training().has_max_updates() && summary["updates"] >= job->training().max_updates()));
   return StoredRun{*std::move(job), finished};
 }
 
@@ -127,7 +130,11 @@ std::vector<std::string> ResumeDifferences(const v1::Job& stored, v1::Job job) {
   if (job.model().has_onnx() && stored.model().has_onnx()) {
     job.mutable_model()->set_onnx(stored.model().onnx());
   }
-  job.mutable_training()->set_epochs(std::min(job.training().epochs(), stored.training().epochs()));
+  v1::Training& training = *job.mutable_training();
+  if (MaxEpochs(job) > MaxEpochs(stored)) training.set_epochs(stored.training().epochs());
+  if (stored.training().has_max_updates() && training.has_max_updates()) {
+    training.set_max_updates(std::min(training.max_updates(), stored.training().max_updates()));
+  }
   return JobDifferences(stored, job);
 }
 
@@ -145,7 +152,7 @@ absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job
 
 absl::Status ClearFolder(Disk& disk) {
   for (const std::string_view file :
-       {kSummaryFile, kModelFile, kBestModelFile, kMetricsFile, kModelInfoFile}) {
+       {kSummaryFile, kModelFile, kBestModelFile, kTrainedFile, kEmaFile, kMetricsFile, kModelInfoFile}) {
     RETURN_IF_ERROR(disk.Remove(file));
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));
@@ -153,6 +160,7 @@ absl::Status ClearFolder(Disk& disk) {
     if (!CheckpointName::Parse(absl::StripSuffix(file, kPartialSuffix))) continue;
     RETURN_IF_ERROR(disk.Remove(absl::StrCat(kCheckpointFolder, "/", file)));
   }
+  RETURN_IF_ERROR(disk.Remove(kConstantsFile));
   return disk.Remove(kJobFile);
 }
 
@@ -161,11 +169,13 @@ bool HoldsOtherText(const Disk& disk, const v1::Job& job) {
   return stored.ok() && stored->view != absl::StrCat(kJobHeader, WriteYaml(job));
 }
 
-absl::Status ReopenFolder(Disk& disk, const v1::Job& job, int epochs_before) {
+absl::Status ReopenFolder(Disk& disk, const v1::Job& job, const v1::Job& before) {
   // Keep the finished model when the job is extended.
-  if (disk.Has(kModelFile) && epochs_before < job.training().epochs()) {
-    RETURN_IF_ERROR(
-        disk.Rename(kModelFile, absl::StrCat("model-epoch-", epochs_before, ".safetensors")));
+  if (disk.Has(kModelFile) && Extends(job, before)) {
+    const std::string end = MaxEpochs(job) > MaxEpochs(before)
+                                ? absl::StrCat("epoch-", MaxEpochs(before))
+                                : absl::StrCat("update-", before.training().max_updates());
+    RETURN_IF_ERROR(disk.Rename(kModelFile, absl::StrCat("model-", end, ".safetensors")));
   }
   RETURN_IF_ERROR(disk.Remove(kSummaryFile));
   if (!HoldsOwnReport(disk)) RETURN_IF_ERROR(disk.Remove(kReportFile));

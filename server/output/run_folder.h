@@ -17,6 +17,8 @@ namespace accrual {
 inline constexpr std::string_view kJobFile = "job.yaml";
 inline constexpr std::string_view kModelFile = "model.safetensors";
 inline constexpr std::string_view kBestModelFile = "best.safetensors";
+inline constexpr std::string_view kTrainedFile = "trained.safetensors";
+inline constexpr std::string_view kEmaFile = "ema.safetensors";
 inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
 inline constexpr std::string_view kSummaryFile = "summary.json";
 inline constexpr std::string_view kReportFile = "report.html";
@@ -55,8 +57,8 @@ struct StoredRun {
 // Empty if the folder holds no run, or one that failed before it had weights to keep.
 absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk);
 
-// The differences that keep `job` from continuing a run of `stored`. Other paths and raised epochs
-// do not count.
+// The differences that keep `job` from continuing a run of `stored`. Other paths, and raised epochs
+// or updates, do not count.
 std::vector<std::string> ResumeDifferences(const v1::Job& stored, v1::Job job);
 // The error for such differences, with the remedies.
 absl::Status DifferentJob(const Disk& disk, const std::vector<std::string>& differences);
@@ -66,7 +68,7 @@ absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job
 absl::Status ClearFolder(Disk& disk);
 // Whether the folder has a job.yaml that says anything else.
 bool HoldsOtherText(const Disk& disk, const v1::Job& job);
-// Makes the folder that of an unfinished run of `job`, which had `epochs_before` at its checkpoint.
-absl::Status ReopenFolder(Disk& disk, const v1::Job& job, int epochs_before);
+// Makes the folder that of an unfinished run of `job`, which was `before` at its checkpoint.
+absl::Status ReopenFolder(Disk& disk, const v1::Job& job, const v1::Job& before);
 
 }  // namespace accrual

@@ -37,19 +37,20 @@ void AppendMetrics(const v1::Score& score, std::string_view except, std::string&
 
 }  // namespace
 
-RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, const Plan& plan,
+RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants, const Plan& plan,
                      const v1::Position& position, v1::Record record, const Watchers& watchers)
     : disk_(runtime.disk),
       clock_(runtime.clock),
       graph_(graph),
+      constants_(constants),
       plan_(plan),
       position_(position),
       record_(std::move(record)),
       on_progress_(watchers.on_progress),
       metrics_log_(disk_, position.version(), record_, watchers.on_lines),
-      best_file_(disk_, graph, record_.best_checksum()),
+      best_file_(disk_, graph, record_.best_checksum(), constants),
       created_at_(clock_()),
-      examples_before_(position.examples()),
+      fraction_before_(Fraction()),
       at_last_line_(position) {
   if (record_.has_best() && best_file_.checksum() == 0) {
     spdlog::warn("{} is not that of epoch {} any more, so the search for the best starts over",
@@ -73,12 +74,16 @@ double RunWriter::ExamplesPerSecond() const {
 }
 
 void RunWriter::Begin(int64_t incarnation, std::string_view cause) {
-  spdlog::info("training on {} examples an epoch, in {} round(s)",
-               FormatCount(plan_.examples_per_epoch()), FormatCount(plan_.rounds_per_epoch()));
+  if (plan_.stream()) {
+    spdlog::info("training on a stream of {} shard(s)", FormatCount(record_.train_data().shards()));
+  } else {
+    spdlog::info("training on {} examples an epoch, in {} round(s)",
+                 FormatCount(plan_.examples_per_epoch()), FormatCount(plan_.rounds_per_epoch()));
+  }
   Json fields = {{"release", kRelease},
                  {"incarnation", incarnation},
                  {"examples_per_epoch", plan_.examples_per_epoch()},
-                 {"rounds_per_epoch", plan_.rounds_per_epoch()}};
+                 {"rounds_per_epoch", plan_.stream() ? 0 : plan_.rounds_per_epoch()}};
   if (!metrics_log_.empty()) fields["cause"] = cause;
   Append(metrics_log_.empty() ? "start" : "resume", fields);
 }
@@ -115,7 +120,7 @@ void RunWriter::Trained(int64_t round, const v1::Score& score) {
   AddScore(score, since_last_line_);
   // A running mean over about a twentieth of an epoch.
   const double weight =
-      20 * Ratio(score.examples(), static_cast<double>(plan_.examples_per_epoch()));
+      plan_.stream() ? 0.05 : 20 * Ratio(score.examples(), static_cast<double>(plan_.examples_per_epoch()));
   if (const double loss = Loss(score); !std::isnan(loss)) {
     recent_loss_ = std::lerp(recent_loss_.value_or(loss), loss, std::min(weight, 1.0));
   }
@@ -130,22 +135,31 @@ void RunWriter::AppendProgress() {
                                  static_cast<double>(position_.version() - before.version()));
   const v1::Score score = std::exchange(since_last_line_, {});
   Json fields = {{"train_loss", Loss(score)}, {"lr", position_.lr()}, {"staleness", staleness}};
+  if (position_.loss_scale() > 0) fields["loss_scale"] = position_.loss_scale();
   if (!score.metrics().empty()) fields["train_metrics"] = Metrics(score);
   Append("progress", fields);
 }
 
+// By the limit that is nearest. A stream's epoch counts only once it has ended.
+double RunWriter::Fraction() const {
+  const v1::Job& job = plan_.job();
+  const double epochs = plan_.stream() ? static_cast<double>(record_.epochs_ended())
+                                       : Ratio(position_.examples(),
+                                               static_cast<double>(plan_.examples_per_epoch()));
+  const double updates = Ratio(position_.version(), static_cast<double>(job.training().max_updates()));
+  return std::min(1.0, std::max(epochs / MaxEpochs(job), updates));
+}
+
 void RunWriter::ReportProgress() {
   if (!on_progress_) return;
-  const int epochs = plan_.job().training().epochs();
-  const int64_t total = plan_.examples_per_epoch() * epochs;
-  const int64_t done = position_.examples();
-  on_progress_({.epoch = static_cast<int>(record_.epochs_ended()) + 1,
-                .epochs = epochs,
-                .fraction = Ratio(done, static_cast<double>(total)),
-                .loss = recent_loss_.value_or(0),
-                .examples_per_second = ExamplesPerSecond(),
-                .seconds_left = (clock_() - began_at_.value_or(0)) *
-                                Ratio(total - done, static_cast<double>(done - examples_before_))});
+  const double done = Fraction() - fraction_before_;
+  on_progress_(
+      {.epoch = static_cast<int>(record_.epochs_ended()) + 1,
+       .epochs = plan_.epochs(),
+       .fraction = Fraction(),
+       .loss = recent_loss_.value_or(0),
+       .examples_per_second = ExamplesPerSecond(),
+       .seconds_left = done > 0 ? (clock_() - began_at_.value_or(0)) * (1 - Fraction()) / done : 0});
 }
 
 // Returns the start of its line in the log.
@@ -154,8 +168,8 @@ std::string RunWriter::EndEpoch() {
   *record_.mutable_train() = (*record_.mutable_open_epochs())[epoch];
   record_.mutable_open_epochs()->erase(epoch);
   record_.set_epochs_ended(epoch + 1);
-  std::string line = absl::StrFormat("epoch %d/%d  train loss %.4g", epoch + 1,
-                                     plan_.job().training().epochs(), Loss(record_.train()));
+  std::string line = absl::StrFormat("%s  train loss %.4g", FormatEpoch(epoch + 1, plan_.epochs()),
+                                     Loss(record_.train()));
   AppendMetrics(record_.train(), "", line);
   return line;
 }
@@ -168,6 +182,9 @@ void RunWriter::Validated(int64_t version, bool ends_epoch, const std::optional<
   if (score) {
     *record_.mutable_validation() = *score;
     CountPatience(*score);
+    if (const v1::Script& script = plan_.job().script(); script.has_plateau_metric()) {
+      record_.add_plateau_scores(NumberOf(plan_.job(), *score, script.plateau_metric()));
+    }
     absl::StrAppendFormat(&line, "  validation loss %.4g", Loss(*score));
     if (const std::optional<double> accuracy = Accuracy(plan_.job(), *score)) {
       absl::StrAppendFormat(&line, "  accuracy %.2f%%", 100 * *accuracy);
@@ -196,19 +213,30 @@ void RunWriter::CountPatience(const v1::Score& score) {
   record_.set_validations_since_best(better ? 0 : record_.validations_since_best() + 1);
 }
 
+absl::Status RunWriter::SaveModels(const std::vector<HostBuffer>& models) {
+  if (models.size() > 1)
+    RETURN_IF_ERROR(SaveWeights(disk_, kEmaFile, graph_, models[1], constants_));
+  if (!constants_.empty()) RETURN_IF_ERROR(SaveWeights(disk_, kTrainedFile, graph_, models[0]));
+  return SaveWeights(disk_, kModelFile, graph_, models[0], constants_);
+}
+
 // The summary comes last: it is what marks the run as finished.
-absl::Status RunWriter::End(absl::Status outcome, const HostBuffer& model,
+absl::Status RunWriter::End(absl::Status outcome, const std::vector<HostBuffer>& models,
                             const std::vector<Worker>& workers) {
   PauseTraining();
   if (since_last_line_.examples() > 0) AppendProgress();
   if (outcome.ok() && StoppedEarly(plan_.job(), record_)) {
-    spdlog::info("stopping early, after {} validation(s) without a better one",
-                 record_.validations_since_best());
+    spdlog::info("stopping early, {}",
+                 record_.stopped() ? "as the script has asked"
+                                   : absl::StrCat("after ", record_.validations_since_best(),
+                                                  " validation(s) without a better one"));
+  }
+  if (outcome.ok()) {
     const auto open = record_.open_epochs().find(record_.epochs_ended());
     if (open != record_.open_epochs().end()) *record_.mutable_train() = open->second;
   }
   absl::Status written = best_file_.Flush();
-  if (outcome.ok()) written.Update(SaveWeights(disk_, kModelFile, graph_, model));
+  if (outcome.ok()) written.Update(SaveModels(models));
   const auto with_remedy = [&] {
     if (!outcome.ok() || written.ok()) return outcome;
     return absl::UnavailableError(

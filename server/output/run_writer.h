@@ -35,7 +35,7 @@ class RunWriter {
   };
 
   // The references must outlive the writer, which sees `position` change.
-  RunWriter(const Runtime& runtime, const v1::Graph& graph, const Plan& plan,
+  RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants, const Plan& plan,
             const v1::Position& position, v1::Record record, const Watchers& watchers);
 
   v1::Record& record() { return record_; }
@@ -59,8 +59,9 @@ class RunWriter {
   // it is better than the record's best.
   void Validated(int64_t version, bool ends_epoch, const std::optional<v1::Score>& score,
                  HostBuffer best);
-  // `model` is needed only if `outcome` is OK. Returns `outcome`, or else its own failure.
-  absl::Status End(absl::Status outcome, const HostBuffer& model,
+  // `models` are the weights and any `ema`, and needed only if `outcome` is OK. Returns `outcome`,
+  // or else its own failure.
+  absl::Status End(absl::Status outcome, const std::vector<HostBuffer>& models,
                    const std::vector<Worker>& workers);
 
  private:
@@ -70,13 +71,16 @@ class RunWriter {
   double TrainingSeconds() const;
   void Append(std::string_view event, const Json& fields);
   void AppendProgress();
+  double Fraction() const;
   void ReportProgress();
   std::string EndEpoch();
+  absl::Status SaveModels(const std::vector<HostBuffer>& models);
   void CountPatience(const v1::Score& score);
 
   Disk& disk_;
   const Clock& clock_;
   const v1::Graph& graph_;
+  const std::string_view constants_;
   const Plan& plan_;
   const v1::Position& position_;
   v1::Record record_;
@@ -85,7 +89,7 @@ class RunWriter {
   BestFile best_file_;
 
   const double created_at_;
-  const int64_t examples_before_;
+  const double fraction_before_;
   std::optional<double> began_at_;
   std::optional<double> resumed_at_;  // The record's training time runs up to this.
   std::optional<double> last_line_at_;

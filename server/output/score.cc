@@ -43,9 +43,7 @@ std::map<std::string, double> NumbersOf(const v1::Job& job, const v1::Score& sco
 std::pair<double, double> Merit(const v1::Job& job, const v1::Score& score) {
   const v1::Best& best = job.best();
   if (!best.has_metric()) return {Accuracy(job, score).value_or(-INFINITY), -Loss(score)};
-  const std::map<std::string, double> numbers = NumbersOf(job, score);
-  const auto found = numbers.find(best.metric());
-  const double value = found != numbers.end() ? found->second : NAN;
+  const double value = NumberOf(job, score, best.metric());
   return {best.mode() == v1::Best::MAX ? value : -value, 0};
 }
 
@@ -110,14 +108,24 @@ std::map<std::string, double> Metrics(const v1::Score& score) {
   return means;
 }
 
+double NumberOf(const v1::Job& job, const v1::Score& validation, const std::string& name) {
+  const std::map<std::string, double> numbers = NumbersOf(job, validation);
+  const auto found = numbers.find(name);
+  return found != numbers.end() ? found->second : NAN;
+}
+
 absl::Status CheckHasBestMetric(const v1::Job& job, const v1::Score& validation) {
   const std::map<std::string, double> numbers = NumbersOf(job, validation);
-  if (!job.best().has_metric() || numbers.contains(job.best().metric())) return absl::OkStatus();
-  const auto names = std::views::keys(numbers);
-  return absl::AbortedError(Printable(
-      absl::StrCat("best.metric is '", job.best().metric(), "', and the validation gave only ",
-                   absl::StrJoin(names.begin(), names.end(), ", "),
-                   "; name one of those, or let `validate` or `score` return it")));
+  for (const auto& [key, name] : {std::pair{"best.metric", job.best().metric()},
+                                  {"ReduceLROnPlateau's metric", job.script().plateau_metric()}}) {
+    if (name.empty() || numbers.contains(name)) continue;
+    const auto names = std::views::keys(numbers);
+    return absl::AbortedError(
+        Printable(absl::StrCat(key, " is '", name, "', and the validation gave only ",
+                               absl::StrJoin(names.begin(), names.end(), ", "),
+                               "; name one of those, or let `validate` or `score` return it")));
+  }
+  return absl::OkStatus();
 }
 
 bool IsBetter(const v1::Job& job, const v1::Score& validation, const v1::Score& other) {

@@ -23,7 +23,10 @@ double Loss(const v1::Score& score);
 std::optional<double> Accuracy(const v1::Job& job, const v1::Score& score);
 std::map<std::string, double> Metrics(const v1::Score& score);
 
-// Fails if the validation lacks the metric that best.metric names.
+// NaN if the validation has none of that name.
+double NumberOf(const v1::Job& job, const v1::Score& validation, const std::string& name);
+
+// Fails if the validation lacks the metric that best.metric names, or that a scheduler follows.
 absl::Status CheckHasBestMetric(const v1::Job& job, const v1::Score& validation);
 
 // `other` may be empty. NaN is never the better.

@@ -93,7 +93,7 @@ void PutScore(const v1::Job& job, const std::string& prefix, const v1::Score& sc
 }
 
 bool StoppedEarly(const v1::Job& job, const v1::Record& record) {
-  return OutOfPatience(job, record) && record.epochs_ended() < job.training().epochs();
+  return (OutOfPatience(job, record) || record.stopped()) && record.epochs_ended() < MaxEpochs(job);
 }
 
 double Ratio(int64_t count, double total) {

@@ -107,6 +107,8 @@ class Stream : public StreamReactor, public PeerStream {
     v1::ClientMessage& message = event.message;
     if (message.has_sharing()) shared_memory_.OnUpdate(message.sharing());
     message.clear_sharing();
+    if (message.restart()) assembler_ = {};
+    message.clear_restart();
     if (message.contribution().has_loan()) return StageLoan(event);
     if (message.has_contribution()) {
       moved_ = true;

@@ -7,7 +7,7 @@
 namespace accrual {
 namespace {
 
-double Decay(const v1::Schedule& schedule, int epochs, double position) {
+double Decay(const v1::Schedule& schedule, double epochs, double position) {
   switch (schedule.type()) {
     case v1::Schedule::STEP:
       // The margin keeps 0.3 / 0.1 from rounding down to 2.
@@ -26,7 +26,7 @@ double Decay(const v1::Schedule& schedule, int epochs, double position) {
 
 }  // namespace
 
-double LrFactor(const v1::Schedule& schedule, int epochs, double from, double to) {
+double LrFactor(const v1::Schedule& schedule, double epochs, double from, double to) {
   const double warmup = to < schedule.warmup_epochs() ? to / schedule.warmup_epochs() : 1;
   return warmup * Decay(schedule, epochs, from);
 }

@@ -36,15 +36,20 @@ Partition::Partition(const v1::Job& job, int64_t rows)
       shuffle_(job.data().shuffle()),
       seed_(job.seed()),
       rows_(rows),
-      slots_(job.training().slots()) {}
+      slots_(job.training().slots()),
+      whole_batch_(job.data().drop_last() ? job.training().batch_size() : 0) {}
 
 int64_t Partition::SizeOf(int slot) const {
+  return whole_batch_ > 0 ? DealtTo(slots_ - 1) / whole_batch_ * whole_batch_ : DealtTo(slot);
+}
+
+int64_t Partition::DealtTo(int slot) const {
   if (scheme_ == v1::Data::OVERLAP_RESHUFFLE) return rows_;
   return rows_ / slots_ + (slot < rows_ % slots_ ? 1 : 0);
 }
 
 std::vector<uint32_t> Partition::RowsOf(int64_t epoch, int slot) const {
-  std::vector<uint32_t> rows(SizeOf(slot));
+  std::vector<uint32_t> rows(DealtTo(slot));
   const int64_t start = slot * (rows_ / slots_) + std::min<int64_t>(slot, rows_ % slots_);
   const uint64_t key = StreamKey(seed_, Stream::kDeal, epoch);
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -71,6 +76,7 @@ std::vector<uint32_t> Partition::RowsOf(int64_t epoch, int slot) const {
     // Slots in one order would all compute the same gradient.
     std::ranges::rotate(rows, rows.begin() + start % rows_);
   }
+  rows.resize(SizeOf(slot));
   return rows;
 }
 

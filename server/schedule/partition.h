@@ -18,11 +18,14 @@ class Partition {
   std::vector<uint32_t> RowsOf(int64_t epoch, int slot) const;
 
  private:
+  int64_t DealtTo(int slot) const;
+
   v1::Data::Partition scheme_;
   bool shuffle_;
   int64_t seed_;
   int64_t rows_;
   int64_t slots_;
+  int64_t whole_batch_;  // Under data.drop_last, the batch size; otherwise 0.
 };
 
 }  // namespace accrual

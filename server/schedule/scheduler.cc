@@ -240,15 +240,23 @@ std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   return grants;
 }
 
-v1::Lease Scheduler::Describe(const Grant& grant) const {
+void Scheduler::SkipTo(int64_t round) {
+  for (Unit& unit : slots_) unit.round = round;
+  slots_on_round_ = {{round, plan_.slots()}};
+}
+
+v1::Lease Scheduler::Describe(const Grant& grant, int lookahead) const {
   v1::Lease lease;
   lease.set_id(grant.id);
   lease.set_kind(grant.kind);
   lease.set_version(grant.version);
   lease.set_round(grant.round);
   if (grant.kind == v1::Lease::TRAIN) {
+    // A local pass has minibatches of its own to load ahead.
+    const int64_t in_round = int64_t{grant.turns} * plan_.job().training().push_every();
+    const auto ahead = static_cast<int>(in_round > 0 ? (lookahead + in_round - 1) / in_round : 0);
     for (int slot = grant.first; slot < grant.first + grant.count; ++slot) {
-      *lease.add_assignments() = plan_.Assign(grant.round, slot);
+      *lease.add_assignments() = plan_.Assign(grant.round, slot, ahead);
     }
   } else if (grant.kind == v1::Lease::VALIDATE) {
     v1::Assignment& assignment = *lease.add_assignments();
@@ -275,7 +283,7 @@ std::vector<WorkerId> Scheduler::Complete(int64_t lease, double now) {
   const Grant grant = Release(lease);
   // In an epoch's short last round, the transfer would be mistaken for slowness.
   const int64_t examples = plan_.ExamplesOf(grant.round, grant.first);
-  if (grant.kind == v1::Lease::TRAIN && 2 * examples >= plan_.ExamplesOf(0, 0) &&
+  if (grant.kind == v1::Lease::TRAIN && 2 * examples >= plan_.ExamplesOf(0, 0) && !grant.seeks &&
       now > grant.granted_at) {
     const double sample = (now - grant.granted_at) / static_cast<double>(grant.turns * examples);
     workers_.at(grant.worker).pace.Add(sample, now);
@@ -357,6 +365,7 @@ std::vector<int> Scheduler::SlotsOf(WorkerId worker) const {
 Grant Scheduler::Lease(Grant grant) {
   for (Unit& unit : UnitsOf(grant)) {
     if (unit.holders++ == 0 && grant.kind == v1::Lease::TRAIN) ++slots_held_;
+    grant.seeks |= plan_.stream() && grant.kind == v1::Lease::TRAIN && unit.last_holder != grant.worker;
     unit.last_holder = grant.worker;
   }
   Worker& worker = workers_.at(grant.worker);
@@ -366,7 +375,8 @@ Grant Scheduler::Lease(Grant grant) {
   grant.round = UnitsOf(grant).front().round;
   grant.turns = (worker.load + worker.lanes - 1) / worker.lanes;
   std::optional<double> pace = best_pace_ ? PaceOf(worker) : latest_sample_;
-  if (grant.kind == v1::Lease::SCORE) pace.reset();  // Training says nothing of its time.
+  // Training says nothing of the time that these take.
+  if (grant.kind == v1::Lease::SCORE || grant.seeks) pace.reset();
   const auto examples = static_cast<double>(
       grant.turns * (grant.kind == v1::Lease::TRAIN ? plan_.ExamplesOf(0, 0) : slice_rows_));
   grant.due_at = grant.granted_at +

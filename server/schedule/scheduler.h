@@ -31,6 +31,8 @@ struct Grant {
   // Another worker has done the same work, so the answer is of no use.
   bool superseded = false;
   bool late = false;  // It was overdue by then.
+  // The worker has to find its place in a stream first, which can take any time.
+  bool seeks = false;
 };
 
 // The seconds that one of a worker's lanes takes for an example, transfers included. A median, so
@@ -89,7 +91,10 @@ class Scheduler {
   std::vector<Grant> Dispatch(int64_t version, double now);
   // Leases overdue work out again, to idle workers. The first answer counts.
   std::vector<Grant> RepeatOverdue(int64_t version, double now);
-  v1::Lease Describe(const Grant& grant) const;
+  // `lookahead` is the worker's, as in Ready.
+  v1::Lease Describe(const Grant& grant, int lookahead = 0) const;
+  // For the end of a stream's epoch. Requires that all slots are on one round, and none is leased.
+  void SkipTo(int64_t round);
 
   // Null unless the worker holds that lease. Valid until the next change.
   const Grant* Find(WorkerId worker, int64_t lease) const;

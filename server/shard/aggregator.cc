@@ -37,9 +37,15 @@ void Aggregator::AddToRound(Contribution contribution) {
     DropEarlySum();
   }
   const int slots = plan_.SlotsIn(contribution.round);
-  if (!round_)
-    round_ = {SumTree<HostBuffer>(slots), contribution.unused, {}, std::vector<double>(slots)};
+  if (!round_) {
+    round_ = {SumTree<HostBuffer>(slots), contribution.unused, {}, std::vector<double>(slots),
+              std::vector<v1::Cursor>(plan_.stream() ? slots : 0)};
+  }
   Round& round = *round_;
+  round.overflow |= contribution.overflow;
+  round.rows += contribution.rows;
+  if (plan_.stream())
+    std::ranges::copy(contribution.cursors, round.cursors.begin() + contribution.first);
   std::erase_if(round.unused, [&](int index) { return !contribution.unused.contains(index); });
   round.written.merge(contribution.written);
   std::ranges::copy(contribution.weights, round.weights.begin() + contribution.first);
@@ -70,6 +76,10 @@ void Aggregator::AddToRound(Contribution contribution) {
   contribution.unused = std::move(round.unused);
   contribution.written = std::move(round.written);
   contribution.weights = std::move(round.weights);
+  contribution.cursors = std::move(round.cursors);
+  contribution.rows = round.rows;
+  contribution.overflow = round.overflow;
+  for (int i = 0; round.overflow && i < parameters_; ++i) contribution.unused.insert(i);
   due_.push_back(std::move(contribution));
   round_.reset();
   partials_.clear();

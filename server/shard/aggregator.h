@@ -34,6 +34,11 @@ struct Contribution {
   std::vector<double> weights = {};
   // The last steps up the sum tree, which are still to be added to `values`, in turn.
   std::vector<HostBuffer> addends = {};
+  // These four are as in Trailer.
+  std::vector<v1::Rates> rates = {};
+  bool overflow = false;
+  std::vector<v1::Cursor> cursors = {};
+  int64_t rows = 0;
 
   // Returns the block at `begin` with its addends. Unless there are none, it writes that to `sum`.
   const float* SumBlock(size_t begin, size_t size, float* sum) const;
@@ -68,6 +73,9 @@ class Aggregator {
     std::set<int> unused;
     std::set<int> written;
     std::vector<double> weights;
+    std::vector<v1::Cursor> cursors;
+    bool overflow = false;
+    int64_t rows = 0;
   };
   struct Partial {
     int count;

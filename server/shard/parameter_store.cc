@@ -23,12 +23,19 @@ bool CorrectsStaleness(const v1::Job& job) {
 }
 
 bool MomentumPerSlot(const v1::Job& job) {
-  return CorrectsStaleness(job) && job.optimizer().type() == v1::Optimizer::SGD;
+  const auto is_sgd = [](const v1::Optimizer& group) { return group.type() == v1::Optimizer::SGD; };
+  return CorrectsStaleness(job) && is_sgd(job.optimizer()) &&
+         std::ranges::all_of(job.script().groups(), is_sgd);
 }
 
 int BuffersOf(const Plan& plan, StateKind kind) {
-  if (!InitialState(plan.job().optimizer(), kind)) return 0;
+  const auto keeps = [&](const v1::Optimizer& group) { return InitialState(group, kind).has_value(); };
+  if (std::ranges::none_of(GroupsOf(plan.job()), keeps)) return 0;
   return MomentumPerSlot(plan.job()) ? plan.SlotsIn(0) : 1;
+}
+
+double LrFactorOf(const Contribution& contribution, int group) {
+  return contribution.rates.empty() ? 1 : contribution.rates[group].lr_factor();
 }
 
 // No piece reaches across one of `cuts`.
@@ -57,7 +64,7 @@ int ThreadsFor(const v1::Shard& shard) {
 }
 
 int StateBuffers(const Plan& plan) {
-  int count = 0;
+  int count = plan.job().has_ema() ? 1 : 0;
   for (const StateKind kind : kKinds) count += BuffersOf(plan, kind);
   return count;
 }
@@ -67,6 +74,7 @@ ParameterStore::ParameterStore(const Plan& plan, const v1::Graph& graph, const v
                                ThreadPool& threads)
     : plan_(plan),
       optimizer_(plan.job().optimizer()),
+      groups_(GroupsOf(plan.job())),
       graph_(graph),
       shard_(shard),
       whole_(WholeOf(SegmentsOf(optimizer_, graph, shard))),
@@ -79,11 +87,23 @@ ParameterStore::ParameterStore(const Plan& plan, const v1::Graph& graph, const v
       weights_(std::move(buffers.front())) {
   size_t next = 1;
   for (const StateKind kind : kKinds) {
-    const float initial = InitialState(optimizer_, kind).value_or(0);
     for (int i = 0; i < BuffersOf(plan, kind); ++i) {
-      state_[kind].push_back(buffers.size() > 1 ? std::move(buffers.at(next++))
-                                                : HostBuffer::Filled(SizeOf(shard), initial));
+      if (buffers.size() > 1) {
+        state_[kind].push_back(std::move(buffers.at(next++)));
+        continue;
+      }
+      float* state = state_[kind].emplace_back(HostBuffer::Allocate(SizeOf(shard))).data();
+      for (const Segment& segment : whole_.segments) {
+        std::fill(state + segment.begin, state + segment.end,
+                  InitialState(groups_[segment.group], kind).value_or(0));
+      }
     }
+  }
+  if (plan.job().has_ema()) ema_ = buffers.size() > 1 ? buffers.at(next) : weights_.Copy();
+  if (const v1::Training& training = plan.job().training(); !training.has_loss_scale()) {
+    position_.clear_loss_scale();
+  } else if (position_.loss_scale() == 0) {
+    position_.set_loss_scale(training.loss_scale().init_scale());
   }
   // A slot without rows stands at the job's end, which moves when the epochs are raised.
   position_.mutable_rounds()->Resize(plan.slots(), 0);
@@ -148,14 +168,41 @@ absl::Status ParameterStore::Update(const Contribution& contribution, double nor
       weights_.data(),
       updated.data(),
       {State(kFirstMoment, first), State(kSecondMoment, first), State(kMeanGradient, first)}};
-  Steps steps = {{0, StepFor(contribution, examples, factor, norm, 0)}};
+  Steps steps;
+  const auto prepare = [&](int group, int64_t skipped) {
+    if (steps.contains({group, skipped})) return;
+    steps[{group, skipped}] = StepFor(contribution, examples, factor, norm, group, skipped);
+  };
+  for (int group = 0; group < std::ssize(groups_); ++group) prepare(group, 0);
   for (const auto& [index, skipped] : position_.skipped_updates()) {
-    if (!steps.contains(skipped))
-      steps[skipped] = StepFor(contribution, examples, factor, norm, skipped);
+    prepare(graph_.parameters(index).group(), skipped);
   }
+  RETURN_IF_ERROR(AdaptLossScale(contribution.overflow));
   RETURN_IF_ERROR(Apply(steps, AveragingFor(contribution, examples), operands, contribution));
-
   weights_ = std::move(updated);
+  position_.set_lr(optimizer_.lr() * factor * LrFactorOf(contribution, 0));
+  Advance(contribution, examples);
+  return absl::OkStatus();
+}
+
+absl::Status ParameterStore::AdaptLossScale(bool overflow) {
+  // Below the least, float16 would hold none of a gradient.
+  constexpr double kLeast = 0x1p-24;
+  constexpr double kMost = 0x1p100;
+  if (!plan_.job().training().has_loss_scale()) return absl::OkStatus();
+  const v1::LossScale& rule = plan_.job().training().loss_scale();
+  position_.set_updates_at_scale(position_.updates_at_scale() + 1);
+  if (!overflow && position_.updates_at_scale() < rule.growth_interval()) return absl::OkStatus();
+  const double scale =
+      position_.loss_scale() * (overflow ? rule.backoff_factor() : rule.growth_factor());
+  if (overflow && scale < kLeast)
+    return absl::OutOfRangeError("the gradient overflows at any loss scale");
+  position_.set_loss_scale(static_cast<float>(std::min(scale, kMost)));
+  position_.set_updates_at_scale(0);
+  return absl::OkStatus();
+}
+
+void ParameterStore::Advance(const Contribution& contribution, int64_t examples) {
   for (const int index : contribution.unused) {
     if (index < 0 || index >= graph_.parameters_size()) continue;
     if (IsTrained(graph_.parameters(index))) ++(*position_.mutable_skipped_updates())[index];
@@ -164,16 +211,28 @@ absl::Status ParameterStore::Update(const Contribution& contribution, double nor
   position_.set_staleness_sum(position_.staleness_sum() + staleness);
   position_.set_staleness_max(std::max(position_.staleness_max(), staleness));
   position_.set_version(position_.version() + 1);
-  position_.set_examples(position_.examples() + examples);
-  position_.set_lr(optimizer_.lr() * factor);
-  for (int slot = first; slot < first + contribution.count; ++slot) {
-    position_.set_rounds(slot, plan_.NextRound(contribution.round + 1, slot));
+  position_.set_examples(position_.examples() + (plan_.stream() ? contribution.rows : examples));
+  int64_t next = contribution.round + 1;
+  position_.mutable_cursors()->Assign(contribution.cursors.begin(), contribution.cursors.end());
+  if (plan_.stream() && std::ranges::all_of(contribution.cursors, &v1::Cursor::ended)) {
+    position_.clear_cursors();
+    next = (plan_.EpochOf(contribution.round) + 1) * plan_.rounds_per_epoch();
   }
-  return absl::OkStatus();
+  for (int slot = contribution.first; slot < contribution.first + contribution.count; ++slot) {
+    position_.set_rounds(slot, plan_.NextRound(next, slot));
+  }
 }
 
 ModelStep ParameterStore::StepFor(const Contribution& contribution, int64_t examples, double factor,
-                                  double norm, int64_t skipped) const {
+                                  double norm, int group, int64_t skipped) const {
+  v1::Optimizer settings = groups_[group];
+  factor *= LrFactorOf(contribution, group);
+  if (!contribution.rates.empty() && contribution.rates[group].has_momentum()) {
+    const double momentum = contribution.rates[group].momentum();
+    // A group without a momentum has no state for one.
+    if (settings.momentum() > 0) settings.set_momentum(momentum);
+    if (!settings.betas().empty()) settings.set_betas(0, momentum);
+  }
   const v1::Job& job = plan_.job();
   // With the correction, a contribution is scaled up to its whole round and moves the weights by
   // its part of that round's step. So ASP moves as far in a round as BSP, with any optimizer.
@@ -185,12 +244,12 @@ ModelStep ParameterStore::StepFor(const Contribution& contribution, int64_t exam
                : 1.0 / plan_.SlotsIn(contribution.round);
   }
   // Adagrad's sum of squares and its decay must grow by the round too.
-  const bool sums_by_round = CorrectsStaleness(job) && optimizer_.type() == v1::Optimizer::ADAGRAD;
+  const bool sums_by_round = CorrectsStaleness(job) && settings.type() == v1::Optimizer::ADAGRAD;
   const int64_t steps_before =
       MomentumPerSlot(job) || sums_by_round
           ? contribution.round - position_.optimizer_round() - skipped / plan_.SlotsIn(0)
           : position_.version() - position_.optimizer_version() - skipped;
-  ModelStep step = MakeStep(optimizer_, std::max<int64_t>(steps_before, 0) + 1, factor * part);
+  ModelStep step = MakeStep(settings, std::max<int64_t>(steps_before, 0) + 1, factor * part);
   if (sums_by_round) step.elementwise.beta_gain = static_cast<float>(part);
   step.elementwise.nesterov |= MomentumPerSlot(job);
   double scale = 1 / part;
@@ -249,35 +308,62 @@ absl::Status ParameterStore::Apply(const Steps& steps, const Averaging& averagin
     if (piece.role == Segment::Role::kFrozen) {
       std::copy(operands.weights + piece.begin, operands.weights + piece.end,
                 operands.updated + piece.begin);
-      return;
+      return Average(piece.role, operands.weights, piece.begin, piece.end - piece.begin);
     }
-    const ModelStep& step = steps.at(SkippedAt(piece.begin));
+    const bool trained = piece.role == Segment::Role::kTrained;
+    const ModelStep& step = steps.at({piece.group, trained ? SkippedAt(piece.begin) : 0});
     alignas(64) std::array<float, kBlockElements> sum;  // It never leaves the nearest cache.
     for (size_t i = piece.begin; i < piece.end; i += kBlockElements) {
       UpdateOperands block =
           operands.Slice(i, std::min(i + kBlockElements, piece.end), piece.decay);
       block.gradient = contribution.SumBlock(i, block.count, sum.data());
-      if (!(piece.role == Segment::Role::kTrained ? UpdateWeights(step.elementwise, block)
-                                                  : averaging.Apply(piece.role, block))) {
+      if (!(trained ? UpdateWeights(step.elementwise, block)
+                    : averaging.Apply(piece.role, block))) {
         finite = false;
       }
+      Average(piece.role, operands.updated, i, block.count);
     }
   });
   for (const Segment& segment : latest_.segments) {
     if (segment.rows == 0) continue;
-    const ModelStep& step = steps.at(SkippedAt(segment.begin));
+    const ModelStep& step = steps.at({0, SkippedAt(segment.begin)});
     ASSIGN_OR_RETURN(const SegmentUpdate update, PrepareUpdate(*cpu_, optimizer_, segment, &step,
                                                                operands, muon_workspace_.data()));
     if (!UpdateWeights(*update.step, update.operands)) finite = false;
+    Average(segment.role, operands.updated, segment.begin, segment.end - segment.begin);
   }
   return finite ? absl::OkStatus() : absl::OutOfRangeError("the weights became NaN or infinite");
 }
 
-std::vector<HostBuffer> ParameterStore::CopyBuffers() const {
-  std::vector<HostBuffer> buffers = {weights_};  // Immutable, so shared.
-  for (const StateKind kind : kKinds) {
-    for (const HostBuffer& state : state_[kind]) buffers.push_back(state.Copy());
+// As ema += (1 - decay) * (weights - ema), which leaves a tensor that never moves as it is.
+void ParameterStore::Average(Segment::Role role, const float* weights, size_t begin, size_t count) {
+  if (!ema_) return;
+  if (role == Segment::Role::kWords) {
+    std::copy_n(weights + begin, count, ema_.data() + begin);
+    return;
   }
+  const auto rate = static_cast<float>(1 - plan_.job().ema().decay());
+  alignas(64) std::array<float, kBlockElements> gap;
+  for (size_t i = begin; i < begin + count; i += kBlockElements) {
+    const size_t size = std::min(kBlockElements, begin + count - i);
+    AddFloats(weights + i, -1, ema_.data() + i, gap.data(), size);
+    AddFloats(ema_.data() + i, rate, gap.data(), ema_.data() + i, size);
+  }
+}
+
+std::vector<HostBuffer> ParameterStore::Buffers() const {
+  std::vector<HostBuffer> buffers = {weights_};
+  for (const StateKind kind : kKinds) {
+    buffers.insert(buffers.end(), state_[kind].begin(), state_[kind].end());
+  }
+  if (ema_) buffers.push_back(ema_);
+  return buffers;
+}
+
+std::vector<HostBuffer> ParameterStore::CopyBuffers() const {
+  std::vector<HostBuffer> buffers = Buffers();
+  // The weights are immutable, and so shared.
+  for (size_t i = 1; i < buffers.size(); ++i) buffers[i] = buffers[i].Copy();
   return buffers;
 }
 

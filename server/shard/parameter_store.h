@@ -26,7 +26,7 @@ struct Snapshot {
   HostBuffer weights;
 };
 
-// The number of buffers in which the job's optimizer keeps its state.
+// The number of buffers in which the job's optimizer keeps its state, and then its `ema`.
 int StateBuffers(const Plan& plan);
 
 // How many threads are of use to a shard of this size.
@@ -54,6 +54,8 @@ class ParameterStore {
   const v1::Position& position() const { return position_; }
   // What the constructor takes to go on from position().
   std::vector<HostBuffer> CopyBuffers() const;
+  // The same, until the next update changes them.
+  std::vector<HostBuffer> Buffers() const;
 
  private:
   // Running statistics bypass the optimizer: a round moves them to the mean of the slots' own.
@@ -74,11 +76,14 @@ class ParameterStore {
     std::vector<Segment> pieces;  // The same, in whole blocks for a thread to take.
   };
 
-  // From the number of updates that a tensor has skipped, its step.
-  using Steps = std::map<int64_t, ModelStep>;
+  // From a tensor's group and the number of updates that it has skipped, its step.
+  using Steps = std::map<std::pair<int, int64_t>, ModelStep>;
 
   ModelStep StepFor(const Contribution& contribution, int64_t examples, double factor, double norm,
-                    int64_t skipped) const;
+                    int group, int64_t skipped) const;
+  absl::Status AdaptLossScale(bool overflow);
+  void Advance(const Contribution& contribution, int64_t examples);
+  void Average(Segment::Role role, const float* weights, size_t begin, size_t count);
   int64_t SkippedAt(size_t element) const;
   Averaging AveragingFor(const Contribution& contribution, int64_t examples) const;
   static Parts WholeOf(const std::vector<Segment>& segments);
@@ -89,6 +94,7 @@ class ParameterStore {
 
   const Plan& plan_;
   const v1::Optimizer& optimizer_;
+  const std::vector<v1::Optimizer> groups_;
   const v1::Graph graph_;
   const v1::Shard shard_;
   const Parts whole_;  // Its blocks are those of the norm.
@@ -102,6 +108,7 @@ class ParameterStore {
   std::optional<Snapshot> pinned_;
   // One buffer of a kind, or one for each slot.
   std::array<std::vector<HostBuffer>, kStateKinds> state_;
+  HostBuffer ema_;
 };
 
 }  // namespace accrual

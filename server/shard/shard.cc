@@ -1,9 +1,11 @@
 #include "server/shard/shard.h"
 
 #include <algorithm>
+#include <atomic>
 #include <span>
 
 #include "common/tensor/chunks.h"
+#include "common/tensor/graph.h"
 #include "kernels/cpu/vector_math.h"
 #include "server/schedule/shard_layout.h"
 
@@ -39,7 +41,10 @@ absl::Status Shard::Stage(WorkerId worker, event::Received& received) {
   HostBuffer part = std::exchange(received.contribution, {});
   // A worker can begin a push while its stream still takes a whole model's initial weights.
   if (part.size() != SizeOf(range_)) return Violation("its contribution has the wrong size");
-  const bool finite = received.known_finite || AllFinite(part.data(), part.size());
+  bool finite = received.known_finite || AllFinite(part.data(), part.size());
+  if (const v1::Trailer& trailer = received.message.trailer(); trailer.has_factor()) {
+    finite &= ScaleTrained(trailer.factor(), part);
+  }
   if (!staged_.try_emplace({worker, lease}, std::move(part)).second)
     return Violation("it answered a lease twice");
   v1::Report report;
@@ -48,6 +53,21 @@ absl::Status Shard::Stage(WorkerId worker, event::Received& received) {
   report.mutable_staged()->set_non_finite(!finite);
   context_.report(std::move(report));
   return absl::OkStatus();
+}
+
+// Returns whether the result is finite.
+bool Shard::ScaleTrained(float factor, const HostBuffer& part) {
+  std::atomic<bool> finite = true;
+  for (const auto& [first, last] : TrainedRanges(start_.graph())) {
+    const size_t begin = std::clamp(first, range_.begin(), range_.end()) - range_.begin();
+    const size_t end = std::clamp(last, range_.begin(), range_.end()) - range_.begin();
+    threads_.Run((end - begin + kPieceElements - 1) / kPieceElements, [&](size_t index) {
+      const size_t from = begin + index * kPieceElements;
+      float* values = part.data() + from;
+      if (!ScaleFloats(factor, values, values, std::min(kPieceElements, end - from))) finite = false;
+    });
+  }
+  return finite;
 }
 
 absl::Status Shard::Execute(const v1::Order& order) {
@@ -68,12 +88,14 @@ absl::Status Shard::Execute(const v1::Order& order) {
       break;
     case v1::Order::kGather:
       if (order.gather() != parameters_.served().version) return OrderDoesNotFit();
-      ForEachChunk(parameters_.served().weights, [&](v1::Chunk chunk) {
-        v1::Report report;
-        *report.mutable_weights() = std::move(chunk);
-        context_.report(std::move(report));
-      });
+      Report(parameters_.served().weights);
       break;
+    case v1::Order::kGatherBuffer: {
+      const std::vector<HostBuffer> buffers = parameters_.Buffers();
+      if (static_cast<size_t>(order.gather_buffer()) >= buffers.size()) return OrderDoesNotFit();
+      Report(buffers[order.gather_buffer()]);
+      break;
+    }
     case v1::Order::kSave:
       if (order.save() != position().version()) return OrderDoesNotFit();
       Save();
@@ -90,6 +112,14 @@ absl::Status Shard::Execute(const v1::Order& order) {
       return OrderDoesNotFit();
   }
   return absl::OkStatus();
+}
+
+void Shard::Report(const HostBuffer& buffer) const {
+  ForEachChunk(buffer, [&](v1::Chunk chunk) {
+    v1::Report report;
+    *report.mutable_weights() = std::move(chunk);
+    context_.report(std::move(report));
+  });
 }
 
 void Shard::Serve(const v1::Order::Serve& serve) {
@@ -115,7 +145,11 @@ absl::Status Shard::Settle(const v1::Order::Settle& settle) {
                    .values = std::move(staged.mapped()),
                    .unused = {settle.unused().begin(), settle.unused().end()},
                    .written = {settle.written().begin(), settle.written().end()},
-                   .weights = {settle.weights().begin(), settle.weights().end()}});
+                   .weights = {settle.weights().begin(), settle.weights().end()},
+                   .rates = {settle.rates().begin(), settle.rates().end()},
+                   .overflow = settle.overflow(),
+                   .cursors = {settle.cursors().begin(), settle.cursors().end()},
+                   .rows = settle.rows()});
   Update(std::nullopt);
   return absl::OkStatus();
 }

@@ -46,6 +46,8 @@ class Shard {
   bool settled() const { return aggregator_.empty(); }
 
  private:
+  bool ScaleTrained(float factor, const HostBuffer& part);
+  void Report(const HostBuffer& buffer) const;
   void Serve(const v1::Order::Serve& serve);
   absl::Status Settle(const v1::Order::Settle& settle);
   void Update(std::optional<double> norm);

@@ -8,6 +8,8 @@
 #include "common/base/version.h"
 #include "server/event.h"
 
+#include "common/base/text.h"
+
 namespace accrual {
 
 WorkerTable::Peer& WorkerTable::Add(WorkerId id, Peer peer) {
@@ -55,6 +57,11 @@ absl::Status CheckProtocol(const v1::Hello& hello) {
   if (hello.protocol_version() == v1::PROTOCOL_VERSION) return absl::OkStatus();
   return BadInput("it speaks protocol ", hello.protocol_version(), ", and the server protocol ",
                   v1::PROTOCOL_VERSION, "; run accrual ", kRelease, " on both");
+}
+
+absl::Status NoWorkerFor(double seconds) {
+  return absl::DeadlineExceededError(absl::StrCat("there was no worker for ", FormatDuration(seconds),
+                                                  "; start some, or raise --worker-timeout"));
 }
 
 absl::Status LeaseExpired(double lease_seconds) {

@@ -27,6 +27,7 @@ class WorkerTable {
     v1::Graph graph = {};
     bool asked = false;
     HostBuffer initial_weights = {};
+    std::string initial_constants = {};
     // The number of shards that it has connected to. It gets work once that is all of them.
     int streams = 0;
     int64_t version_sent = -1;
@@ -59,6 +60,7 @@ inline int Backlog(const v1::Job& job) { return job.training().slots() + 2; }
 
 absl::Status CheckProtocol(const v1::Hello& hello);
 absl::Status LeaseExpired(double lease_seconds);
+absl::Status NoWorkerFor(double seconds);
 
 // A peer has broken the protocol.
 inline absl::Status Violation(std::string_view what) { return absl::FailedPreconditionError(what); }

@@ -1,0 +1,34 @@
+#include <unistd.h>
+
+#include "agent/agent.h"
+#include "cli/command.h"
+#include "cli/flags/client_flags.h"
+#include "common/base/status.h"
+#include "common/net/address.h"
+#include "launcher/signals.h"
+
+namespace accrual {
+namespace {
+
+absl::Status Run(const ClientFlags& flags) {
+  ASSIGN_OR_RETURN(const DialOptions dial, flags.LoadDialOptions());
+  if (!flags.server.address.empty()) RETURN_IF_ERROR(ParseAddress(flags.server.address).status());
+  // A scheduler may signal every process of a worker. The script decides what becomes of both.
+  CatchStopSignals();
+  RunAgent(FileDescriptor(STDIN_FILENO),
+           {flags.server, dial, std::chrono::duration<double>(flags.connect_timeout),
+            std::bind_front(&ClientFlags::ExitCode, &flags)});
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+// The Python package starts it, with a socket as its standard input.
+Command AddAgent(CLI::App& app) {
+  const auto flags = std::make_shared<ClientFlags>();
+  CLI::App* command = app.add_subcommand("agent")->group("");
+  flags->AddTo(*command);
+  return {command, [flags](Console&) { return Run(*flags); }};
+}
+
+}  // namespace accrual

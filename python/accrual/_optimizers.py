@@ -1,0 +1,92 @@
+"""Translates a script's optimizers into the servers' parameter groups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, optim
+
+from accrual.errors import UsageError
+
+# For each class: the job's `type`, and the settings that carry over under their own names.
+_RULES: dict[type, tuple[str, list[str]]] = {
+    optim.SGD: ("sgd", ["momentum", "dampening", "nesterov"]),
+    optim.Adam: ("adam", ["betas", "eps", "amsgrad"]),
+    optim.AdamW: ("adamw", ["betas", "eps", "amsgrad"]),
+    optim.Adagrad: ("adagrad", ["lr_decay", "eps"]),
+    optim.RMSprop: ("rmsprop", ["alpha", "eps", "momentum", "centered"]),
+}
+
+
+def mark_as_ours(optimizer: optim.Optimizer) -> None:
+    optimizer.defaults["accrual"] = True
+
+
+def is_ours(optimizer: object) -> bool:
+    """Whether the package has made it, and not the script."""
+    return "accrual" in getattr(optimizer, "defaults", ())
+
+
+def listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def plain(value: Any) -> Any:
+    """Without tensors or NumPy's numbers."""
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value.item() if hasattr(value, "item") else value
+
+
+def base_rate(group: dict[str, Any]) -> float:
+    """What a schedule is a factor on. A scheduler has already changed `lr` itself."""
+    return float(group.get("max_lr") or group.get("initial_lr") or group["lr"])
+
+
+def _translate(optimizer: optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+    kind, names = _RULES[type(optimizer)]
+    for name in ("maximize", "differentiable"):
+        if group.get(name):
+            raise UsageError(f"the servers' {type(optimizer).__name__} has no {name}=True; remove it")
+    settings = {name: plain(group[name]) for name in ["weight_decay", *names]}
+    if kind == "adagrad":  # PyTorch ignores a group's own.
+        settings["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
+    kind = "adamw" if group.get("decoupled_weight_decay") else kind
+    return {"type": kind, "lr": base_rate(group), **settings}
+
+
+def _has_stepped(optimizer: optim.Optimizer) -> bool:
+    return any(state and state.get("step", 1) for state in optimizer.state.values())
+
+
+class Groups:
+    """The parameter groups of all optimizers, in order."""
+
+    def __init__(self, optimizers: Sequence[Any]) -> None:
+        self.settings: list[dict[str, Any]] = []
+        self.parameters: list[Tensor] = []
+        self.by_parameter: dict[int, int] = {}  # From its id.
+        for optimizer in optimizers:
+            name = type(optimizer).__name__
+            if type(optimizer) not in _RULES:
+                raise UsageError(
+                    f"the servers cannot run {type(optimizer).__module__}.{name}; use torch.optim's "
+                    "SGD, Adam, AdamW, Adagrad or RMSprop, or give the job an `optimizer`"
+                )
+            if _has_stepped(optimizer):
+                raise UsageError(
+                    f"the {name} has state already, which the servers would not get; give a new "
+                    "one. A job resumes from its own checkpoints"
+                )
+            for group in optimizer.param_groups:
+                self._add(group["params"], _translate(optimizer, group))
+
+    def _add(self, parameters: list[Tensor], settings: dict[str, Any]) -> None:
+        number = len(self.settings)
+        self.settings.append(settings)
+        self.parameters += parameters
+        for parameter in parameters:
+            if self.by_parameter.setdefault(id(parameter), number) != number:
+                raise UsageError(
+                    f"a parameter of shape {list(parameter.shape)} is in two optimizers; leave it "
+                    "in one"
+                )
