@@ -153,7 +153,8 @@ class Agent : public Trainer, private ExternalModel {
     for (Script* script : lanes_.scripts) script->Send(message);
   }
 
-  void OnModelFile(absl::Cord piece) override {
+  void OnModelFile(absl::Cord piece, const std::string& summary) override {
+    summary_ = summary;
     model_file_.emplace_back().set_model_file(std::move(piece));
   }
 
@@ -171,6 +172,7 @@ class Agent : public Trainer, private ExternalModel {
                  : absl::IsDeadlineExceeded(status) ? End::NO_SERVER
                                                       : End::REFUSED);
     end.set_message(Printable(status.message()));
+    end.set_summary(summary_);
     end.set_exit_code(options_.exit_code(status));
     return messages;
   }
@@ -182,6 +184,7 @@ class Agent : public Trainer, private ExternalModel {
   uint64_t run_ = 0;
   v1::ToScript::Session session_;
   std::vector<v1::ToScript> model_file_;
+  std::string summary_;
   std::string move_to_;
 };
 

@@ -113,7 +113,7 @@ class Session {
     while (leader_.Receive(message)) {
       if (external_ == nullptr || message.model_file().empty()) return true;
       finishing_ = true;
-      external_->OnModelFile(message.model_file());
+      external_->OnModelFile(message.model_file(), message.summary());
     }
     return false;
   }

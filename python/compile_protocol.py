@@ -12,8 +12,7 @@ from pathlib import Path
 from grpc_tools import protoc
 
 HERE = Path(__file__).resolve().parent
-# A source distribution has a copy of its own.
-SOURCES = HERE / "proto" if (HERE / "proto").is_dir() else HERE.parent / "proto"
+SOURCES = HERE.parent / "proto"
 PACKAGE = "accrual/_proto"
 
 

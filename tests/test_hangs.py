@@ -173,8 +173,8 @@ def test_waiting_for_a_server_is_no_stall():
     watchdog = Watchdog(told.put)
     with watchdog.over(Lease(id=7, warn_seconds=0.01)):
         with watchdog.waiting():
-            assert [told.get(timeout=TIMEOUT).stall.stack for _ in range(3)] == [""] * 3
-        while not (stall := told.get(timeout=TIMEOUT).stall).stack:
+            assert [told.get(timeout=TIMEOUT).stack for _ in range(3)] == [""] * 3
+        while not (stall := told.get(timeout=TIMEOUT)).stack:
             pass
     watchdog.close()
     assert stall.lease == 7

@@ -102,9 +102,9 @@ def test_an_assignment_repeats_its_randomness_after_an_exception(serving, tmp_pa
 def test_batches_of_any_structure_go_to_the_device():
     pair = collections.namedtuple("pair", "x text")
     rows = [{"a": pair(torch.ones(2), "word"), "b": [torch.ones(1)]}] * 3
-    collate, meta = torch.utils.data.default_collate, torch.device("meta")
-    (batch, count), _ = minibatches(rows, Assignment(rows=[0, 1, 2]), 2, collate, meta)
-    assert (batch["a"].x.device, batch["b"][0].device, count) == (meta, meta, 2)
+    meta = torch.device("meta")
+    batch = to_device(torch.utils.data.default_collate(rows[:2]), meta)
+    assert (batch["a"].x.device, batch["b"][0].device) == (meta, meta)
     assert list(batch["a"].text) == ["word", "word"]
 
 
@@ -301,25 +301,25 @@ def test_mistakes_in_the_loop(serving, tmp_path, loop, remedy):
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
     [
-        ({"server": None}, "ACCRUAL_SERVER"),
         ({"server": "http://host:1"}, "HOST:PORT"),
         ({"model": nn.ReLU()}, "nothing to train"),
         ({"model": nn.LazyLinear(1)}, "run a batch"),
         ({"model": nn.Linear(1, 1).double()}, r"model\.float\(\)"),
-        ({"dataset": torch.utils.data.DataLoader(range(3))}, "not a DataLoader"),
+        ({"dataset": iter(range(3))}, "or an accrual.Stream"),
+        ({"dataset": torch.utils.data.DataLoader(range(3)), "batch_size": 2}, "only there"),
         ({"dataset": []}, "0 rows"),
         ({"validation": range(3)}, "together"),
-        ({"token": "short"}, "16 to 1,024"),
-        ({"token_file": TOKEN}, "cannot read its file"),
+        ({"token": "short"}, "16 to 1024"),
+        ({"token_file": TOKEN}, "token_file: cannot find its file"),
         ({"tls_ca": __file__}, "PEM"),
         ({"tls_server_name": "name"}, "needs tls_ca"),
-        ({"connect_timeout": -1}, "from 0"),
+        ({"connect_timeout": -1}, "CONNECT_TIMEOUT.* not in range"),
     ],
 )
 def test_mistakes_in_the_arguments(arguments, remedy):
     usual = {"model": linear(), "dataset": regression(), "server": "127.0.0.1:1"}
     with pytest.raises(accrual.UsageError, match=remedy) as caught:
-        accrual.join(**usual | arguments)
+        fit(**usual | arguments)
     assert TOKEN not in str(caught.value)
 
 

@@ -129,9 +129,11 @@ class Resolver {
       return Error(job_.has_best() ? "best" : "training.validate_every",
                    "needs data.validation or data.validation_split; add one, or remove this");
     }
+    if (job_.best().restore() && !IsExternal(job_))
+      return Error("best.restore", "is for `model: external`; use best.safetensors, or --best");
     if (!job_.best().has_metric()) {
       if (job_.best().has_mode()) return Error("best.mode", "needs best.metric; add that");
-      if (!job_.best().has_patience()) job_.clear_best();
+      if (!job_.best().has_patience() && !job_.best().restore()) job_.clear_best();
       return absl::OkStatus();
     }
     v1::Best& best = *job_.mutable_best();

@@ -3,6 +3,8 @@
 #
 #   sbatch --ntasks 4 --cpus-per-task 8 --time 4:00:00 train.sbatch JOB OUT [WORKER COMMAND...]
 #
+# A PyTorch script needs no job file: train.sbatch OUT -- python train.py
+#
 # Every node must see OUT, and `accrual` on PATH. ACCRUAL_* variables give further flags.
 # docs/slurm.md has the rest.
 #
@@ -172,7 +174,9 @@ plan_gpus() {
     fi
   fi
   # Any other job is refused with this setting, before its data is read.
-  if accrual check --set model.external=true -- "$job" &>/dev/null; then external=true; fi
+  if [[ -z $job ]] || accrual check --set model.external=true -- "$job" &>/dev/null; then
+    external=true
+  fi
   functions=$(declare -f say run_worker gpus_of_task run_team run_on_each_gpu run_task)
   launcher=(bash -c "$functions"$'\nrun_task "$@"' train.sbatch "$bound" "$external")
 }
@@ -224,7 +228,9 @@ after_interruption() {
   scontrol requeue "$id" || say "error: Slurm did not requeue the job; submit it again to resume"
 }
 
-(($# >= 2)) || refuse "usage: sbatch [OPTIONS] train.sbatch JOB OUT [WORKER COMMAND...]"
+if [[ ${2:-} == -- ]] && (($# > 2)); then set -- '' "$1" "${@:3}"; fi
+(($# >= 2)) && [[ $2 != -- ]] ||
+  refuse "usage: sbatch [OPTIONS] train.sbatch JOB OUT [WORKER COMMAND...], or OUT -- SCRIPT'S COMMAND..."
 [[ -n ${SLURM_JOB_ID:-} ]] || refuse "this is no Slurm job; submit the script with sbatch"
 command -v accrual >/dev/null || refuse "accrual is not on PATH; add the package's bin folder to it"
 job=$1 out=$2
@@ -261,7 +267,7 @@ updates_before=$(updates)
 
 # After a requeue, the file system may take a while to release a dead node's lock.
 ACCRUAL_LOCK_TIMEOUT=${ACCRUAL_LOCK_TIMEOUT:-$((${SLURM_RESTART_COUNT:-0} > 0 ? 120 : 0))} \
-  accrual server "${server_flags[@]}" -- "$job" &
+  accrual server "${server_flags[@]}" ${job:+-- "$job"} &
 server=$!
 while [[ -z $signal && ! -s $private/address ]] && is_running "$server"; do pause; done
 

@@ -1,6 +1,7 @@
 """The user's side of a job."""
 
 import contextlib
+import json
 import logging
 import math
 import traceback
@@ -44,7 +45,8 @@ class Job:
         self._task: Task | None = None
         self._minibatch: Minibatch | None = None
         self._constant_names: frozenset[str] = frozenset()
-        self._described = self._finished = False
+        self._summary: dict[str, Any] | None = None
+        self._described = False
 
     def __enter__(self) -> "Job":
         self._cleanup = contextlib.ExitStack()
@@ -78,7 +80,7 @@ class Job:
         """
         if self._cleanup is None:
             raise UsageError("write `with accrual.join(model, dataset) as job:` around the loop")
-        if self._finished:
+        if self._summary is not None:
             raise UsageError(
                 "job.batches() has gone through all of the job's epochs already; remove the loop "
                 "around it, and give accrual.join epochs=, or set training.epochs"
@@ -133,6 +135,13 @@ class Job:
         """The rate of the first parameter group, for the batch at hand."""
         return self._in_hand("lr").lr
 
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The run's summary.json, once the loop has ended."""
+        if self._summary is None:
+            raise UsageError("job.summary is there only once job.batches() has run to its end")
+        return self._summary
+
     def _current(self, method: str) -> Minibatch:
         if self._minibatch is None:
             raise UsageError(f"call job.{method} inside `for batch in job.batches():`")
@@ -173,10 +182,10 @@ class Job:
             while True:
                 with contextlib.suppress(Lost):
                     yield from self._serve(session)
-        except Finished:
+        except Finished as end:
             self._leave()
             self._program.tensors.load_file(b"".join(session.model_file), self._constant_names)
-            self._finished = True
+            self._summary = json.loads(str(end) or "{}")
         except GeneratorExit:
             # A `break` and an exception look the same from here. __exit__ can tell.
             session.fall_silent()

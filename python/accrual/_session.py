@@ -1,5 +1,7 @@
 """The script's side of its agent's sessions with the servers."""
 
+import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -19,12 +21,17 @@ _ERRORS: dict[int, type[AccrualError]] = {
 }
 
 
+def _name_arguments(text: str, flags: str) -> str:
+    """The agent's errors name its flags, which a script knows as the arguments of `join`."""
+    return re.sub(f"--({flags})", lambda match: match[1].replace("-", "_"), text)
+
+
 class Lost(Exception):
     """The task is cancelled, and a new session may follow."""
 
 
 class Finished(Exception):
-    """The job has finished, and `Session.model_file` is whole."""
+    """The job has finished, and `Session.model_file` is whole. Its text is summary.json."""
 
 
 @dataclass(frozen=True)
@@ -119,13 +126,13 @@ class Session:
 
     def _receive(self) -> ToScript:
         link = self._link or self._open()
-        try:
-            with self.watchdog.waiting():
-                message = link.receive(self._meanwhile)
-        except Broken:
+        message = None
+        with self.watchdog.waiting(), contextlib.suppress(Broken):
+            message = link.receive(self._meanwhile)
+        if message is None:
             self._hang_up()
             self._explain(link)
-            raise Lost from None
+            raise Lost
         if message.HasField("session"):
             self._failed_starts = 0
         elif message.model_file:
@@ -133,8 +140,9 @@ class Session:
         elif message.HasField("end"):
             self._hang_up()
             if message.end.kind == End.FINISHED:
-                raise Finished
-            raise _ERRORS[message.end.kind](message.end.message, message.end.exit_code)
+                raise Finished(message.end.summary)
+            text = _name_arguments(message.end.message, "connect-timeout|token-file")
+            raise _ERRORS[message.end.kind](text, message.end.exit_code)
         elif message.move_to:
             self._move_to = message.move_to
             self._hang_up()
@@ -148,7 +156,7 @@ class Session:
             return
         code = link.agent.wait()
         if code == _BAD_INPUT:
-            raise UsageError(link.agent.error)
+            raise UsageError(_name_arguments(link.agent.error.partition("; see `")[0], "[a-z-]+"))
         self._failed_starts += 1
         if self._failed_starts == _MAX_FAILED_STARTS:
             cause = link.agent.error or f"the last ended with {code}"

@@ -69,10 +69,11 @@ class Entry:
 
     @property
     def tensor(self) -> Tensor:
-        # Far quicker than getattr.
-        tensor = self.owner._parameters.get(self.attribute)
-        tensor = self.owner._buffers.get(self.attribute) if tensor is None else tensor
-        return getattr(self.owner, self.attribute) if tensor is None else tensor
+        for members in self.owner._parameters, self.owner._buffers:  # Far quicker than getattr.
+            if self.attribute in members and (found := members[self.attribute]) is not None:
+                return found
+        tensor: Tensor = getattr(self.owner, self.attribute)
+        return tensor
 
     @property
     def values(self) -> Tensor:

@@ -352,13 +352,17 @@ void Leader::End(absl::Status outcome) {
 // stream.
 void Leader::SendModel(PeerStream& stream, bool has_constants) {
   if (!receiving_model_.insert(&stream).second) return;
-  const absl::StatusOr<Bytes> file = runtime_.disk.Read(has_constants ? kTrainedFile : kModelFile);
+  const bool best = job_.best().restore() && runtime_.disk.Has(kBestModelFile);
+  const absl::StatusOr<Bytes> file =
+      runtime_.disk.Read(best ? kBestModelFile : has_constants ? kTrainedFile : kModelFile);
   if (!file.ok()) return stream.Close(absl::AbortedError(file.status().message()));
   constexpr size_t kPieceBytes = kChunkElements * sizeof(float);
   for (size_t offset = 0; offset < file->view.size(); offset += kPieceBytes) {
     v1::ServerMessage message;
     message.set_model_file(absl::MakeCordFromExternal(file->view.substr(offset, kPieceBytes),
                                                       [keep_alive = *file] {}));
+    if (offset + kPieceBytes >= file->view.size())
+      message.set_summary(runtime_.disk.Read(kSummaryFile).value_or(Bytes{}).view);
     stream.Send(std::move(message), {});
   }
   stream.Close(absl::OkStatus());

@@ -1,4 +1,4 @@
-# The text of the job file: --set-file job=job.yaml
+# The text of the job file: --set-file job=job.yaml. A PyTorch script needs none.
 job: ""
 # Changes to its keys, each as KEY=VALUE.
 set: []

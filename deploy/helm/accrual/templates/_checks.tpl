@@ -3,15 +3,17 @@
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$" .Release.Name) }}
   {{- fail "the release's name becomes part of host names; use at most 40 lower-case letters, digits and dashes, with a letter first" }}
 {{- end }}
-{{- if not (trim .Values.job) }}
-  {{- fail "there is no job; add --set-file job=job.yaml" }}
+{{- if and (not (trim .Values.job)) (eq (join " " .Values.workers.command) "accrual worker") }}
+  {{- fail "there is no job; add --set-file job=job.yaml, or name a PyTorch script in workers.image and workers.command" }}
 {{- end }}
-{{- $job := fromYaml .Values.job }}
+{{- $job := include "accrual.job" . | fromYaml }}
 {{- if hasKey $job "Error" }}
   {{- fail (printf "job is not the text of a job file; give it with --set-file, and try it with `accrual check` (%s)" $job.Error) }}
 {{- end }}
 {{- $hasSlots := and (kindIs "map" $job.training) (hasKey $job.training "slots") }}
-{{- if not (or $hasSlots (regexMatch "(?m)^training(\\.slots)?=" (join "\n" .Values.set))) }}
+{{- /* A script that brings the optimizer may bring the slots too. */}}
+{{- $fromScript := and (include "accrual.external" .) (not (hasKey $job "optimizer")) }}
+{{- if not (or $hasSlots $fromScript (regexMatch "(?m)^training(\\.slots)?=" (join "\n" .Values.set))) }}
   {{- fail "the job has no training.slots; set it to the most devices that the job should use" }}
 {{- end }}
 {{- if and (include "accrual.external" .) (eq (join " " .Values.workers.command) "accrual worker") }}

@@ -1,7 +1,7 @@
 {{/* How workers use their GPUs. Each of these takes the root, and empty text means no. */}}
 
 {{- define "accrual.external" -}}
-{{- $job := fromYaml .Values.job }}
+{{- $job := fromYaml (include "accrual.job" .) }}
 {{- $inFile := or (eq (toString $job.model) "external") (and (kindIs "map" $job.model) $job.model.external) }}
 {{- if or $inFile (regexMatch "(?m)^model(=external|\\.external=true)$" (join "\n" .Values.set)) }}true{{ end }}
 {{- end }}

@@ -26,3 +26,8 @@ server-{{ .shard }}.{{ .root.Release.Name }}.$(POD_NAMESPACE).svc:7070
 {{- define "accrual.claimName" -}}
 {{ .root.Values.storage.existingClaim | default (printf "%s-server-%d" .root.Release.Name .shard) }}
 {{- end }}
+
+{{/* The text of the job file. Without one, the workers' script brings the job. */}}
+{{- define "accrual.job" -}}
+{{- if trim .Values.job }}{{ .Values.job }}{{ else }}model: external{{ end }}
+{{- end }}

@@ -6,4 +6,4 @@ metadata:
   labels:
     {{- include "accrual.labels" . | nindent 4 }}
 data:
-  {{- dict "job.yaml" .Values.job | toYaml | nindent 2 }}
+  {{- dict "job.yaml" (include "accrual.job" .) | toYaml | nindent 2 }}
