@@ -1,6 +1,7 @@
 """Hosts on one machine: network namespaces on a bridge, with names. Needs iproute2, but no root."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -64,6 +65,12 @@ class Network:
         limit = f"root tbf rate {megabits}mbit burst 128kb latency 20ms"
         run(f"tc qdisc add dev {host} {limit}")
         run(f"tc -n {host} qdisc add dev eth0 {limit}")
+
+    def bytes_through(self, host: str) -> int:
+        """So far on its link, in both directions."""
+        output = subprocess.check_output(["ip", "-json", "-stats", "link", "show", host])
+        counts = json.loads(output)[0]["stats64"]
+        return int(counts["rx"]["bytes"] + counts["tx"]["bytes"])
 
     def cut(self, host: str) -> None:
         """Its packets vanish, and nobody is told."""

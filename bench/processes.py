@@ -82,20 +82,20 @@ class Job:
     def summary(self) -> dict[str, Any]:
         return dict(json.loads((self.out / "summary.json").read_text()))
 
-    def status(self) -> dict[str, Any]:
+    def status(self, prefix: Sequence[str] = ()) -> dict[str, Any]:
         """Empty while there is no server."""
-        command = [BINARY, "status", self.address(), "--json", "--insecure"]
+        command = [*prefix, BINARY, "status", self.address(), "--json", "--insecure"]
         answer = subprocess.run(command, capture_output=True)
         return dict(json.loads(answer.stdout or "{}"))
 
-    def wait_for_updates(self, count: int) -> None:
-        wait_for(lambda: self.status().get("updates", 0) >= count, seconds=1800)
+    def wait_for_updates(self, count: int, prefix: Sequence[str] = ()) -> None:
+        wait_for(lambda: self.status(prefix).get("updates", 0) >= count, seconds=1800)
 
 
 @contextlib.contextmanager
-def job(path: Path | str, *settings: str) -> Iterator[Job]:
-    """`path` may be the name of an example. Kills what is left at the end."""
+def job(path: Path | str | None, *settings: str) -> Iterator[Job]:
+    """`path` may be the name of an example, or none for a script's job. Kills what is left."""
     file = path if isinstance(path, Path) else ROOT / "examples" / f"{path}.yaml"
-    arguments = [str(file), *(f"--set={setting}" for setting in settings)]
+    arguments = [*([str(file)] if path else []), *(f"--set={setting}" for setting in settings)]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         yield Job(Path(folder), stack, arguments)

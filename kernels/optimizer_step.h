@@ -14,6 +14,8 @@ struct OptimizerStep {
   bool nesterov = false;
   bool centered = false;
   bool amsgrad = false;  // Only on the CPU. It keeps the largest second moment in kMeanGradient.
+  // Only for SGD on the CPU: it rounds as PyTorch's does there, with fused multiply-adds.
+  bool fused = false;
   float rate = 0;
   float gradient_scale = 1;
   float l2 = 0;        // gradient += l2 * weight

@@ -30,8 +30,8 @@ cut_split train "$work/accrual/data" 16384
 cut_split t10k "$work/accrual/data" 2000
 cut_split train "$work/accrual/data/small" 500
 install tests/gpu-check "$work/accrual"
-install -m 644 tests/sanitizer-verdict.awk "$work/accrual"
-install -D -m 644 -t "$work/accrual/bench" bench/{common,ddp_train,gpu,gpu_peer,resnets}.py
-scripts/python -c '' # Compiles the client's protocol.
+install -m 644 tests/{client_check.py,sanitizer-verdict.awk} "$work/accrual"
+install -D -m 644 -t "$work/accrual/bench" bench/{common,ddp_train,gpu,gpu_client,gpu_peer,resnets}.py
+scripts/python -c '' # Compiles the client's messages.
 tar -c --exclude __pycache__ python/accrual | tar -x -C "$work/accrual"
 pack accrual-gpu-check.tar.gz

@@ -1,12 +1,13 @@
 """Jobs with `model: external`, and their workers."""
 
+import re
 import runpy
 import sys
 
 import torch
 
 import accrual
-from tests.harness import EXAMPLES, save_job
+from tests.harness import EXAMPLES, ROOT, save_job
 
 TRANSFORMER = EXAMPLES / "transformer"
 language_model = runpy.run_path(str(TRANSFORMER / "language_model.py"))
@@ -36,6 +37,10 @@ def short_text(folder, rows):
 
 def example_command(text, *args):
     return [sys.executable, TRANSFORMER / "train.py", "--text", text, *args]
+
+
+def readme_script():
+    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 def regression(rows=16, width=3):

@@ -180,6 +180,13 @@ def test_any_worker_command_gets_the_address_and_credentials(render):
     assert variables(spec).keys() >= {"ACCRUAL_TOKEN_FILE", "ACCRUAL_TLS_CA"}
 
 
+def test_a_script_needs_no_job(render):
+    objects = render(PYTHON | {"job": "", "workers.gpus": 2})
+    (config,) = (each for each in of_kind(objects, "ConfigMap") if "job.yaml" in each["data"])
+    assert yaml.safe_load(config["data"]["job.yaml"]) == {"model": "external"}
+    assert pod_spec(objects, "worker")["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
+
+
 def test_the_users_text_stays_text(render):
     job = '  # {{ fail "a" }}\n  name: "$(POD_NAME)"\n  training: {slots: 2}\n'
     settings = ["data.root=$(POD_NAME)/${HOME}/$$", 'name="a", b: c']

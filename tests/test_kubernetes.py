@@ -120,6 +120,7 @@ def test_python_workers_from_the_users_image(image, plane, tmp_path):
     job.write_text((TRANSFORMER / "job.yaml").read_text())
     epochs = "training.epochs=30"
     variables = {"PYTHONPATH": "/client", "OMP_NUM_THREADS": "1"}
+    variables["ACCRUAL_BINARY"] = "/opt/accrual/bin/accrual"
     with Node(Namespace(plane), tmp_path / "node", image) as node:
         folders = {sys.prefix: "/python", ROOT / "python": "/client", TRANSFORMER: "/app"}
         node.images["mine"] = [(source, target, True) for source, target in folders.items()]

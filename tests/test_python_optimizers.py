@@ -97,6 +97,18 @@ def test_the_servers_run_the_scripts_optimizers(tmp_path, name):
     assert_same_state(model, expected)
 
 
+@pytest.mark.parametrize("settings", [{}, {"nesterov": True}, {"dampening": 0.3}])
+def test_sgd_has_pytorchs_very_bits(tmp_path, settings):
+    model, expected = network(), network()
+    plain, own = (
+        optim.SGD(each.parameters(), 0.05, 0.9, weight_decay=0.01, **settings)
+        for each in (expected, model)
+    )
+    train_plainly(expected, [plain])
+    fit(model, loader_of(ROWS, 8), optimizer=own, epochs=3, out=tmp_path)
+    assert_same_state(model, expected, atol=0)
+
+
 @pytest.mark.parametrize("kind", ["sgd", "adam"])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_scheduler_gives_each_groups_values_by_update(tmp_path, name, kind):

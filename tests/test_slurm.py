@@ -7,12 +7,13 @@ import re
 import shlex
 import shutil
 import stat
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.external import TINY, TRANSFORMER, example_command, short_text
+from tests.external import TINY, TRANSFORMER, example_command, readme_script, short_text
 from tests.harness import (
     BINARY,
     ROOT,
@@ -102,7 +103,7 @@ def submit(slurm, job_file, home, out):
         path = f"{home}/bin:{os.environ['PATH']}"
         return slurm.submit(
             *("--ntasks=2", "--time=60", *options, f"the scripts/{script}.sbatch"),
-            *(job, out.name, *worker),
+            *((job, out.name, *worker) if job else (out.name, "--", *worker)),
             cwd=home,
             **{"PATH": path, "ACCRUAL_LANES": 1, "ACCRUAL_LINGER": 0} | variables,
         )
@@ -138,6 +139,12 @@ def test_python_workers_run_to_their_own_end(submit, home, out):
     assert "with TLS" in log
     assert log.count("'The ") == 1
     assert summary(out)["examples"] == 4 * 64
+
+
+def test_a_script_needs_no_job_file(submit, home, out):
+    (home / "train.py").write_text(readme_script())
+    submit(job=None, worker=[sys.executable, "train.py"], PYTHONPATH=ROOT / "python").finish()
+    assert summary(out)["train_loss"] < 0.01
 
 
 def test_a_job_is_secured_and_outlives_a_worker(slurm, submit, out, expected):

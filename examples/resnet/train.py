@@ -19,6 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tunes ResNet-18 on a folder of images.")
     parser.add_argument("folder")
     parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--lr", type=float, default=0.01, help="the highest rate")
     parser.add_argument("--size", type=int, default=224, help="of an image's side")
     parser.add_argument("--dropout", type=float, default=0.1)
     args = parser.parse_args()
@@ -33,9 +34,9 @@ def main() -> None:
     if torch.cuda.is_available():
         model.cuda(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
 
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, weight_decay=1e-4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.9, weight_decay=1e-4)
     updates = accrual.updates(loader, epochs=args.epochs, slots=2)
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=updates)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=updates)
 
     with accrual.join(
         model,

@@ -92,9 +92,44 @@ bool UpdateWith(const OptimizerStep step, const UpdateOperands operands) {
   });
 }
 
+// factor * a + b, rounded once on every processor.
+template <typename D, typename V>
+HWY_INLINE V Fused(D d, float factor, V a, V b) {
+#if HWY_NATIVE_FMA
+  return hn::MulAdd(hn::Set(d, factor), a, b);
+#else
+  std::array<float, hn::MaxLanes(D())> left;
+  std::array<float, hn::MaxLanes(D())> right;
+  hn::StoreU(a, d, left.data());
+  hn::StoreU(b, d, right.data());
+  for (size_t i = 0; i < left.size(); ++i) right[i] = std::fma(factor, left[i], right[i]);
+  return hn::LoadU(d, right.data());
+#endif
+}
+
+bool FusedSgd(const OptimizerStep step, const UpdateOperands operands) {
+  const float l2 = operands.decay ? step.l2 : 0;
+  return ForEach(operands.count, [=](auto d, size_t i) HWY_ATTR {
+    const auto weight = hn::LoadU(d, operands.weights + i);
+    auto direction =
+        Fused(d, l2, weight, hn::Set(d, step.gradient_scale) * hn::LoadU(d, operands.gradient + i));
+    if (step.momentum != 0) {
+      float* state = operands.state[kFirstMoment] + i;
+      const auto first =
+          Fused(d, step.momentum_gain, direction, hn::Set(d, step.momentum) * hn::LoadU(d, state));
+      hn::StoreU(first, d, state);
+      direction = step.nesterov ? Fused(d, step.momentum, first, direction) : first;
+    }
+    const auto updated = Fused(d, -step.rate, direction, weight);
+    hn::StoreU(updated, d, operands.updated + i);
+    return updated;
+  });
+}
+
 bool Update(const OptimizerStep& step, const UpdateOperands& operands) {
   switch (step.rule) {
     case UpdateRule::kSgd:
+      if (step.fused) return FusedSgd(step, operands);
       return UpdateWith<UpdateRule::kSgd>(step, operands);
     case UpdateRule::kAdam:
       return UpdateWith<UpdateRule::kAdam>(step, operands);

@@ -41,6 +41,7 @@ class Child:
             text=True,
             errors="replace",
             start_new_session=True,  # So that Ctrl-C reaches only the script.
+            restore_signals=False,  # SIGPIPE stays ignored, so that it can outlive its reader.
         )
         self.error = ""
         self._reader = threading.Thread(

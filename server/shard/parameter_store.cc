@@ -252,6 +252,8 @@ ModelStep ParameterStore::StepFor(const Contribution& contribution, int64_t exam
   ModelStep step = MakeStep(settings, std::max<int64_t>(steps_before, 0) + 1, factor * part);
   if (sums_by_round) step.elementwise.beta_gain = static_cast<float>(part);
   step.elementwise.nesterov |= MomentumPerSlot(job);
+  // A network with batch norm can turn a last bit into a tenth of its way within 20 updates.
+  step.elementwise.fused = !job.script().groups().empty() && !MomentumPerSlot(job);
   double scale = 1 / part;
   // In the order of the slots. Where each weight is its rows, the factor is exactly 1.
   const double weight =
