@@ -27,6 +27,7 @@ dependencies:
       - onnxscript==0.7.*
       - peft==0.22.*
       - timm==1.0.*
+      - torchao==0.18.*
       - transformers==5.27.*
       - types-grpcio
       - types-protobuf

@@ -20,17 +20,31 @@ namespace {
 // gRPC's default limit, which the server keeps.
 constexpr size_t kMaxReadyBytes = (4 << 20) - 1024;
 
-// Gives the scripts' stalls and failures to the session for as long as that runs.
+// Connects the table to a session for as long as that runs.
 class SessionRunner : public ScriptRunner {
  public:
   SessionRunner(const std::vector<Script*>& scripts, const v1::Graph& graph, Regions& regions,
                 const Callbacks& callbacks, ScriptTable& table)
-      : ScriptRunner(scripts, graph, regions, callbacks), table_(table) {
+      : ScriptRunner(scripts, graph, regions, NotingAnswers(callbacks, table)), table_(table) {
     table_.SetCallbacks(callbacks);
   }
   ~SessionRunner() override { table_.SetCallbacks(std::nullopt); }
 
+  absl::Status Submit(std::vector<v1::Lease> leases,
+                      const std::shared_ptr<ArrivingWeights>& weights) override {
+    table_.OnLeases();
+    return ScriptRunner::Submit(std::move(leases), weights);
+  }
+
  private:
+  static Callbacks NotingAnswers(Callbacks callbacks, ScriptTable& table) {
+    callbacks.on_result = [push = callbacks.on_result, &table](absl::StatusOr<LeaseResult> result) {
+      if (result.ok()) table.OnAnswer(result->trailer.lease());
+      push(std::move(result));
+    };
+    return callbacks;
+  }
+
   ScriptTable& table_;
 };
 
@@ -47,18 +61,20 @@ class Agent : public Trainer, private ExternalModel {
         names.push_back(join.name());
         if (run_ == 0) run_ = join.run();
       }
-      const absl::Status status = RunClient({options_.server, options_.connect_timeout, options_.dial},
-                                            *this,
-                                            {.name = absl::StrJoin(names, ", "),
-                                             .stop = lanes_.changed,
-                                             .dial = options_.dial,
-                                             .run = run_});
+      const absl::Status status =
+          RunClient({options_.server, options_.connect_timeout, options_.dial}, *this,
+                    {.name = absl::StrJoin(names, ", "),
+                     .stop = lanes_.changed,
+                     .dial = options_.dial,
+                     .run = run_});
       if (status.ok() || !(lanes_.changed.stop_requested() || table_.AnyFailed()))
         return table_.End(Farewell(status));
     }
   }
 
-  absl::StatusOr<v1::Ready> Prepare(const v1::Welcome&) override {
+  absl::StatusOr<v1::Ready> Prepare(const v1::Welcome& welcome) override {
+    if (!welcome.runs_scripts())
+      return BadInput("the server is of an older release; upgrade servers and workers together");
     if (!move_to_.empty()) return absl::CancelledError();
     const std::vector<v1::ToAgent::Join> joins = table_.Joins();
     v1::Ready ready = joins.front().ready();
@@ -113,9 +129,9 @@ class Agent : public Trainer, private ExternalModel {
     for (v1::Parameter& tensor : *join.mutable_ready()->mutable_tensors()) {
       if (tensor.has_content()) tensor.mutable_content()->Clear();
     }
-    const std::string all = absl::StrCat(geteuid(), " ", options_.server.address, " ",
-                                         options_.server.address_file.string(), " ",
-                                         session_.job().SerializeAsString(), join.SerializeAsString());
+    const std::string all = absl::StrCat(
+        geteuid(), " ", options_.server.address, " ", options_.server.address_file.string(), " ",
+        session_.job().SerializeAsString(), join.SerializeAsString());
     return absl::StrCat("accrual-", absl::Hex(XXH3_64bits(all.data(), all.size())));
   }
 
@@ -167,10 +183,10 @@ class Agent : public Trainer, private ExternalModel {
       return messages;
     }
     End& end = *messages.emplace_back().mutable_end();
-    end.set_kind(status.ok()                          ? End::FINISHED
-                 : absl::IsAborted(status)            ? End::JOB_FAILED
+    end.set_kind(status.ok()                        ? End::FINISHED
+                 : absl::IsAborted(status)          ? End::JOB_FAILED
                  : absl::IsDeadlineExceeded(status) ? End::NO_SERVER
-                                                      : End::REFUSED);
+                                                    : End::REFUSED);
     end.set_message(Printable(status.message()));
     end.set_summary(summary_);
     end.set_exit_code(options_.exit_code(status));

@@ -11,7 +11,8 @@ namespace accrual {
 namespace {
 
 // `call` is bind or connect.
-FileDescriptor Open(const std::string& name, int (*call)(int, const sockaddr*, socklen_t), int flags) {
+FileDescriptor Open(const std::string& name, int (*call)(int, const sockaddr*, socklen_t),
+                    int flags) {
   FileDescriptor opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
   sockaddr_un address{};
   address.sun_family = AF_UNIX;
@@ -39,8 +40,8 @@ bool IsOwnSocket(const std::string& name) { return IsOwn(Open(name, connect, SOC
 
 FileDescriptor AcceptOwn(const FileDescriptor& listener) {
   while (true) {
-    FileDescriptor peer(
-        static_cast<int>(TEMP_FAILURE_RETRY(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC))));
+    FileDescriptor peer(static_cast<int>(
+        TEMP_FAILURE_RETRY(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC))));
     if (!peer.valid() || IsOwn(peer)) return peer;
   }
 }

@@ -31,7 +31,7 @@ class LeaseSum {
  private:
   void Scale(v1::Trailer& trailer, const HostBuffer& gradient, ThreadPool& threads) const;
   static bool ForEachPiece(const Ranges& ranges, ThreadPool& threads,
-                    absl::FunctionRef<bool(int64_t, int64_t)> work);
+                           absl::FunctionRef<bool(int64_t, int64_t)> work);
   v1::Trailer Merged() const;
 
   const v1::Lease lease_;

@@ -11,7 +11,8 @@ namespace accrual {
 HostBuffer Regions::AllocateHost(size_t count) {
   const size_t bytes = count * sizeof(float);
   const FileDescriptor file(memfd_create("accrual", MFD_CLOEXEC));
-  if (!file.valid() || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) throw std::bad_alloc();
+  if (!file.valid() || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0)
+    throw std::bad_alloc();
   void* memory =
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.get(), 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
@@ -26,8 +27,8 @@ std::shared_ptr<char> Regions::PinHost(std::shared_ptr<char> pages, size_t bytes
   FileDescriptor file(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
   if (!file.valid()) throw std::bad_alloc();
   const std::lock_guard lock(mutex_);
-  const auto region =
-      std::make_shared<const Region>(next_id_++, std::move(file), std::move(pages), bytes, writable);
+  const auto region = std::make_shared<const Region>(next_id_++, std::move(file), std::move(pages),
+                                                     bytes, writable);
   std::erase_if(by_address_, [](const auto& entry) { return entry.second.expired(); });
   by_address_[region->pages.get()] = region;
   return {region, region->pages.get()};

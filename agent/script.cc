@@ -126,7 +126,8 @@ void Script::Read() {
       continue;
     }
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return !message.has_constants() || inbox_.size() < kMaxWaitingPieces; });
+    changed_.wait(lock,
+                  [&] { return !message.has_constants() || inbox_.size() < kMaxWaitingPieces; });
     if (message.task() != task_) continue;
     inbox_.push_back(std::move(message));
     lock.unlock();

@@ -106,7 +106,8 @@ bool ScriptRunner::Run(Lane& lane, Task task, const std::stop_token& stop) {
     callbacks_.tell(std::move(written));
     return false;
   }
-  for (v1::Timing& timing : *answer.mutable_trailer()->mutable_timings()) timing.set_lane(lane.index);
+  for (v1::Timing& timing : *answer.mutable_trailer()->mutable_timings())
+    timing.set_lane(lane.index);
   std::optional<LeaseResult> result =
       task.sum->Add(task.index, std::move(answer), std::move(gradient), announced, lane.helpers);
   --lane.load;

@@ -34,9 +34,10 @@ ScriptTable::~ScriptTable() {
 void ScriptTable::Add(FileDescriptor socket) {
   const std::lock_guard lock(mutex_);
   Member& member = members_.emplace_back();
-  member.script = std::make_unique<Script>(
-      std::move(socket), regions_,
-      [this, &member](std::optional<v1::ToAgent> message) { OnMessage(member, std::move(message)); });
+  member.script = std::make_unique<Script>(std::move(socket), regions_,
+                                           [this, &member](std::optional<v1::ToAgent> message) {
+                                             OnMessage(member, std::move(message));
+                                           });
 }
 
 void ScriptTable::Serve(FileDescriptor listener) {
@@ -71,7 +72,7 @@ void ScriptTable::OnMessage(Member& member, std::optional<v1::ToAgent> message) 
 void ScriptTable::OnStallLocked(Member& member, const v1::Stall& stall) {
   member.stalled_lease = stall.stack().empty() ? std::nullopt : std::optional(stall.lease());
   const auto stalled = [&](const Member& other) {
-    return other.lane && other.stalled_lease == stall.lease();
+    return other.lane && other.stalled_lease.has_value();
   };
   if (stall.stack().empty() && std::ranges::any_of(members_, stalled)) return;
   v1::ClientMessage message;
@@ -86,7 +87,8 @@ void ScriptTable::Watch(const std::stop_token& stop) {
   while (!sleeper.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); })) {
     for (Member& member : members_) {
       const bool could_work = CanWorkLocked(member);
-      member.silent_seconds = member.script->TakeHeard() ? 0 : member.silent_seconds + kTick.count();
+      member.silent_seconds =
+          member.script->TakeHeard() ? 0 : member.silent_seconds + kTick.count();
       if (!could_work || CanWorkLocked(member)) continue;
       spdlog::warn("{} has been silent for {}, so its work goes to the others",
                    Printable(member.join.value_or(v1::ToAgent::Join()).name()),
@@ -101,7 +103,10 @@ bool ScriptTable::CanWorkLocked(const Member& member) const {
 }
 
 void ScriptTable::CompareLocked() {
-  const auto same = [&](const Member& member) { return member.lane == CanWorkLocked(member); };
+  const bool admits = work_ == Work::kNone || work_ == Work::kUnderWay;
+  const auto same = [&](const Member& member) {
+    return member.lane ? CanWorkLocked(member) : !(admits && CanWorkLocked(member));
+  };
   if (members_.front().gone || !std::ranges::all_of(members_, same)) session_.request_stop();
   changed_.notify_all();
 }
@@ -152,6 +157,21 @@ void ScriptTable::SetLeaseSeconds(double seconds) {
 void ScriptTable::SetCallbacks(std::optional<LeaseRunner::Callbacks> callbacks) {
   const std::lock_guard lock(mutex_);
   callbacks_ = std::move(callbacks);
+  work_ = Work::kNone;
+}
+
+void ScriptTable::OnLeases() {
+  const std::lock_guard lock(mutex_);
+  if (work_ == Work::kNone) work_ = Work::kFirstLeases;
+  if (work_ == Work::kAnswered) work_ = Work::kUnderWay;
+}
+
+void ScriptTable::OnAnswer(int64_t lease) {
+  const std::lock_guard lock(mutex_);
+  if (work_ == Work::kFirstLeases) work_ = Work::kAnswered;
+  for (Member& member : members_) {
+    if (member.stalled_lease == lease) member.stalled_lease.reset();
+  }
 }
 
 void ScriptTable::End(const std::vector<v1::ToScript>& messages) {
@@ -166,7 +186,8 @@ void ScriptTable::End(const std::vector<v1::ToScript>& messages) {
     member.script->Finish();
   }
   changed_.wait(lock, [&] {
-    return std::ranges::all_of(members_, [](const Member& each) { return each.gone || !each.lane; });
+    return std::ranges::all_of(members_,
+                               [](const Member& each) { return each.gone || !each.lane; });
   });
 }
 

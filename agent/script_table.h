@@ -42,6 +42,9 @@ class ScriptTable {
   // Where the lanes' stalls and failures go; nowhere without them.
   void SetCallbacks(std::optional<LeaseRunner::Callbacks> callbacks);
 
+  void OnLeases();
+  void OnAnswer(int64_t lease);
+
   // Sends the messages to the lanes, and waits until those have hung up. The others start again.
   void End(const std::vector<v1::ToScript>& messages);
 
@@ -64,11 +67,14 @@ class ScriptTable {
   void CompareLocked();
 
   Regions& regions_;
-  std::mutex mutex_;  // Guards the next five.
+  std::mutex mutex_;  // Guards the next six.
   std::condition_variable_any changed_;
   std::list<Member> members_;  // The agent's own first.
   std::stop_source session_;
   double lease_seconds_ = 10;
+  // The server gives up on work whose workers keep leaving. So a session with leases takes no new
+  // lane until it has been given more after an answer, which has then arrived.
+  enum class Work : uint8_t { kNone, kFirstLeases, kAnswered, kUnderWay } work_ = Work::kNone;
   std::optional<LeaseRunner::Callbacks> callbacks_;
   FileDescriptor listener_;
   std::jthread acceptor_;

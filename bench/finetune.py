@@ -82,7 +82,9 @@ def report(steps: Iterator[None]) -> None:
         ends.append(time.perf_counter())
         peak = own_peak_mb()
     timed = ends[WARMUP_STEPS:]
-    step = statistics.median(after - before for before, after in zip(timed, timed[1:], strict=False))
+    step = statistics.median(
+        after - before for before, after in zip(timed, timed[1:], strict=False)
+    )
     os.write(1, f"{json.dumps([1000 * step, peak])}\n".encode())
 
 
@@ -96,11 +98,14 @@ def measure(side: str, kind: str, keeps_memory: bool) -> tuple[float, float]:
             [*launcher, "-m", "bench.finetune", side, kind, "2"],
             capture_output=True,
             text=True,
-            env=os.environ | {"KEEP_FREED_MEMORY": "1" if keeps_memory else "", "HF_HUB_OFFLINE": "1"},
+            env=os.environ
+            | {"KEEP_FREED_MEMORY": "1" if keeps_memory else "", "HF_HUB_OFFLINE": "1"},
         )
     if run.returncode != 0:
         sys.exit(run.stderr)
-    times, peaks = zip(*map(json.loads, re.findall(r"^\[.*", run.stdout, re.MULTILINE)), strict=True)
+    times, peaks = zip(
+        *map(json.loads, re.findall(r"^\[.*", run.stdout, re.MULTILINE)), strict=True
+    )
     return max(times), max(peaks)
 
 
@@ -152,7 +157,11 @@ def host_push(pairs: int) -> Table:
     return [
         [f"a round, {pairs} pairs", "ratio", "one push for a host / for each worker"],
         *(
-            [label, spread(ratios(ours, each), ".2f"), f"{median(ours, style)} / {median(each, style)}"]
+            [
+                label,
+                spread(ratios(ours, each), ".2f"),
+                f"{median(ours, style)} / {median(each, style)}",
+            ]
             for label, style, ours, each in zip(["MB", "s"], [".0f", ".1f"], *columns, strict=True)
         ),
     ]

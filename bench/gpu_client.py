@@ -89,7 +89,11 @@ def main() -> None:
         *(functools.partial(through_accrual, *work, slots) for slots in (1, 4)),
     )
     rows = [
-        [label, spread(ratios(plain, times), ".2f"), f"{median(times, '.1f')} / {median(plain, '.1f')}"]
+        [
+            label,
+            spread(ratios(plain, times), ".2f"),
+            f"{median(times, '.1f')} / {median(plain, '.1f')}",
+        ]
         for label, times in zip(["1 slot", "4 slots"], ours, strict=True)
     ]
     head = f"{args.model} on {torch.cuda.get_device_name()}, {args.runs} runs"

@@ -31,7 +31,7 @@ absl::Status Run(int argc, char** argv, Console& console) {
   const std::vector<Command> commands = {AddTrain(app),   AddServer(app),      AddWorker(app),
                                          AddStatus(app),  AddCredentials(app), AddCheck(app),
                                          AddEval(app),    AddPredict(app),     AddExport(app),
-                                         AddCompare(app), AddDevices(app), AddAgent(app)};
+                                         AddCompare(app), AddDevices(app),     AddAgent(app)};
   std::vector<std::string> names;
   names.reserve(commands.size());
   for (const Command& command : commands) {

@@ -222,14 +222,23 @@ absl::StatusOr<std::vector<Event>> AwaitScript(const Server& server, JobFile& jo
   RETURN_IF_ERROR(Listen(server).status());
   NotifySupervisor(server.supervisor_pipe, kWaitingMessage);
   if (!flags.supervised) spdlog::info("the first worker's script brings the job");
-  ScriptWaiter waiter(job, server.loop.runtime().clock,
-                      {flags.supervised || flags.until_eof ? std::optional(flags.min_workers) : std::nullopt,
-                       flags.worker_timeout, flags.shards()});
+  const auto folder_of = [&](const v1::Job& whole, const std::string& wished) {
+    if (!flags.serving.out.empty()) return flags.serving.out;
+    return wished.empty() ? DefaultFolder(whole) : std::filesystem::path(wished);
+  };
+  const bool launched = flags.supervised || flags.until_eof;
+  ScriptWaiter waiter(
+      job, server.loop.runtime().clock,
+      {.default_slots = launched ? std::optional(flags.min_workers) : std::nullopt,
+       .open_folder = [&](const auto&... place) { return OpenDisk(folder_of(place...)); },
+       .overwrite = flags.serving.overwrite,
+       .worker_timeout = flags.worker_timeout,
+       .shards = flags.shards()});
   RETURN_IF_ERROR(server.loop.Run(waiter));
-  if (flags.serving.out.empty()) {
-    out = waiter.out().empty() ? DefaultFolder(job.job) : std::filesystem::path(waiter.out());
-  } else if (std::error_code ignored; !waiter.out().empty() &&
-             std::filesystem::absolute(out, ignored) != std::filesystem::absolute(waiter.out(), ignored)) {
+  out = folder_of(job.job, waiter.out());
+  if (std::error_code ignored;
+      !waiter.out().empty() &&
+      std::filesystem::absolute(out, ignored) != std::filesystem::absolute(waiter.out(), ignored)) {
     spdlog::warn("--out {} wins over the script's {}", Printable(out.string()),
                  Printable(waiter.out()));
   }

@@ -9,9 +9,9 @@
 #include "cli/flags/credential_flags.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
-#include "server/output/progress.h"
 #include "common/net/grpc_client.h"
 #include "server/monitoring/status_json.h"
+#include "server/output/progress.h"
 
 namespace accrual {
 namespace {
@@ -61,11 +61,12 @@ std::string ToText(const v1::JobStatus& status) {
                         FormatCount(status.updates()), "; shard 0 knows the rest\n");
   }
   if (status.has_checkpoint()) {
-    absl::StrAppendFormat(
-        &text, "%s, round %s%s; %s updates, %s examples, %s examples/s\n", FormatEpoch(status.epoch(), static_cast<int>(status.epochs())),
-        FormatCount(status.round()), status.rounds() > 0 ? "/" + FormatCount(status.rounds()) : "",
-        FormatCount(status.updates()), FormatCount(status.examples()),
-        FormatCount(std::llround(status.examples_per_second())));
+    absl::StrAppendFormat(&text, "%s, round %s%s; %s updates, %s examples, %s examples/s\n",
+                          FormatEpoch(status.epoch(), static_cast<int>(status.epochs())),
+                          FormatCount(status.round()),
+                          status.rounds() > 0 ? "/" + FormatCount(status.rounds()) : "",
+                          FormatCount(status.updates()), FormatCount(status.examples()),
+                          FormatCount(std::llround(status.examples_per_second())));
     absl::StrAppendFormat(&text, "staleness %.2f (max %d); %d shard(s), incarnation %d\n",
                           status.staleness_mean(), status.staleness_max(), status.shards(),
                           status.incarnation());

@@ -65,7 +65,8 @@ absl::Status PrepareCommand(const Flags& flags, bool threads_given) {
 
 absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
   if (flags.job.path.empty() && flags.command.empty()) {
-    return BadInput("give a job file, or a script as in `-- python train.py`; see `accrual train --help`");
+    return BadInput(
+        "give a job file, or a script as in `-- python train.py`; see `accrual train --help`");
   }
   RETURN_IF_ERROR(GiveChildrenAToken(flags.credentials));
   if (!flags.command.empty()) RETURN_IF_ERROR(PrepareCommand(flags, app.count("--threads") > 0));
@@ -143,8 +144,8 @@ Command AddTrain(CLI::App& app) {
   const auto run = [flags, command](Console& console) {
     // Without a job file, the word after `--` has taken its place.
     const std::filesystem::path first = flags->job.path;
-    if (flags->separated && command->count("COMMAND") == 0 &&
-        (!flags->command.empty() || (first.extension() != ".yaml" && first.extension() != ".yml"))) {
+    if (flags->separated && command->count("COMMAND") == 0 && first.extension() != ".yaml" &&
+        first.extension() != ".yml") {
       flags->command.insert(flags->command.begin(), std::exchange(flags->job.path, {}));
     }
     return Run(*flags, *command, console);

@@ -86,7 +86,8 @@ absl::Status Run(const Flags& flags) {
 
   Worker worker(hardware, flags.data_root);
   absl::Status status = RunClient(
-      {flags.client.server, std::chrono::duration<double>(flags.client.connect_timeout), dial}, worker,
+      {flags.client.server, std::chrono::duration<double>(flags.client.connect_timeout), dial},
+      worker,
       {flags.name.empty() ? absl::StrCat(HostName(), ":", getpid()) : flags.name, share.on_failure,
        stop.get_token(), dial, /*explain_leaving=*/!flags.supervised, EndAsHung});
   if (flags.supervised && absl::IsAborted(status)) return absl::OkStatus();

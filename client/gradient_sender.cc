@@ -28,9 +28,10 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
     begin = within(begin);
     end = within(end);
     if (begin >= end || (codec_.plain() && connection_.shared_memory().CanLend(part))) return false;
-    connection_.Post([self = shared_from_this(), header, part, begin, end](Connection::Write write) {
-      return self->WriteAhead(header, part, begin, end, write);
-    });
+    connection_.Post(
+        [self = shared_from_this(), header, part, begin, end](Connection::Write write) {
+          return self->WriteAhead(header, part, begin, end, write);
+        });
     return true;
   }
 
@@ -62,8 +63,8 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
 
  private:
   // Back to front, as the backward pass makes them.
-  bool WriteAhead(v1::ClientMessage message, const HostBuffer& part, size_t begin,
-                  size_t end, Connection::Write write) {
+  bool WriteAhead(v1::ClientMessage message, const HostBuffer& part, size_t begin, size_t end,
+                  Connection::Write write) {
     if (const auto next = sent_.lower_bound(begin); next != sent_.end())
       end = std::min(end, next->first);
     if (end > begin) sent_[begin] = end;
@@ -83,7 +84,8 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
   bool WriteRest(v1::ClientMessage& trailer, HostBuffer part, Connection::Write write) {
     std::map<size_t, size_t> sent = std::exchange(sent_, {});
     const bool whole = sent.empty();
-    if (auto loan = whole && codec_.plain() ? connection_.shared_memory().Lend(part) : std::nullopt) {
+    if (auto loan =
+            whole && codec_.plain() ? connection_.shared_memory().Lend(part) : std::nullopt) {
       *trailer.mutable_contribution()->mutable_loan() = *std::move(loan);
       part = {};  // The loan may be back before this thread runs again, and is then reused.
       return write(trailer);

@@ -207,7 +207,10 @@ class Session {
       const absl::Status status = weights.Take(0, leader_, message.weights());
       if (status.ok()) continue;
       if (!absl::IsUnavailable(status)) return status;
-      Drain(leader_);
+      // As Drain, but it keeps the model of a job that has just finished.
+      leader_.SetHeartbeat(Connection::kNeverSeconds);
+      while (Receive(message)) {
+      }
       break;
     }
     return absl::OkStatus();
@@ -243,7 +246,8 @@ class Session {
     if (failure_.ok()) sender_->SendAhead(lease, contribution, begin);
   }
 
-  void PushBucket(const v1::Lease& lease, const HostBuffer& contribution, size_t begin, size_t end) {
+  void PushBucket(const v1::Lease& lease, const HostBuffer& contribution, size_t begin,
+                  size_t end) {
     const std::lock_guard lock(push_mutex_);
     if (failure_.ok()) sender_->SendBucket(lease, contribution, begin, end);
   }

@@ -36,7 +36,8 @@ class LeaseRunner {
     StallWatch* watch = nullptr;
     // As on_gradient, for any elements [begin, end) that are probably final, and yet to be
     // multiplied by the trailer's factor. Empty if it would gain nothing.
-    std::function<void(const v1::Lease&, const HostBuffer&, size_t begin, size_t end)> on_bucket = {};
+    std::function<void(const v1::Lease&, const HostBuffer&, size_t begin, size_t end)> on_bucket =
+        {};
     // Sends a message to shard 0.
     std::function<void(v1::ClientMessage)> tell = {};
   };
@@ -44,7 +45,8 @@ class LeaseRunner {
   // Abandons the work in hand. All weights must have come or been abandoned by then.
   virtual ~LeaseRunner() = default;
 
-  // Leases of one kind, on one version, or a SCORE without weights. Fails if they do not fit the job.
+  // Leases of one kind, on one version, or a SCORE without weights. Fails if they do not fit the
+  // job.
   virtual absl::Status Submit(std::vector<v1::Lease> leases,
                               const std::shared_ptr<ArrivingWeights>& weights) = 0;
 };

@@ -102,7 +102,8 @@ std::vector<Segment> MakeSegments(const v1::Optimizer& settings, const v1::Graph
       last.end = parameter.offset();
     }
     segments.push_back({static_cast<size_t>(parameter.offset()), size, decay,
-                        matrix ? parameter.shape(0) : 0, matrix ? parameter.shape(1) : 0, role, group});
+                        matrix ? parameter.shape(0) : 0, matrix ? parameter.shape(1) : 0, role,
+                        group});
   }
   return segments;
 }

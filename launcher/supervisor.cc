@@ -214,8 +214,9 @@ class Supervisor {
       }
       if (line == kWaitingMessage && !plan_.command.empty()) StartFrom(addresses_.size());
       if (line == kWaitingMessage && plan_.command.empty()) {
-        Stop(BadInput("the job has `model: external`, so its workers are your own program; start "
-                      "that, as in `accrual train JOB -- python train.py`"));
+        Stop(
+            BadInput("the job has `model: external`, so its workers are your own program; start "
+                     "that, as in `accrual train JOB -- python train.py`"));
       }
     }
     // After one of its own exit codes, it has already printed the error.

@@ -5,7 +5,7 @@ set -euo pipefail
 cd -P "$(dirname "$0")/.."
 
 # replica_test replaces the allocator, as the sanitizers do.
-tests=(//common/... //client/... //data/... //server/... //cli:one_process_test
+tests=(//common/... //agent/... //client/... //data/... //server/... //cli:one_process_test
   //worker/... -//worker:replica_test)
 scripts/bazel test --config=asan --build_tests_only -- "${tests[@]}" //tests/fuzz:fuzz_test
 scripts/bazel test --config=tsan --build_tests_only -- "${tests[@]}"

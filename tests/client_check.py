@@ -63,7 +63,10 @@ def through_accrual(case):
     os.environ["ACCRUAL_TRANSPORT"] = "grpc" if case == "over gRPC" else "auto"
     options = {"optimizer": optimizer, "scaler": scaler, "epochs": 3}
     options |= {"validation": loader, "validate": lambda x: model(x).square().mean()}
-    with tempfile.TemporaryDirectory() as out, accrual.join(model, loader, out=out, **options) as job:
+    with (
+        tempfile.TemporaryDirectory() as out,
+        accrual.join(model, loader, out=out, **options) as job,
+    ):
         for x in job.batches():
             loss, weight = backward(case, model, x, job.update, scaler)
             job.step(loss, weight=weight)

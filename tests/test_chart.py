@@ -184,7 +184,9 @@ def test_a_script_needs_no_job(render):
     objects = render(PYTHON | {"job": "", "workers.gpus": 2})
     (config,) = (each for each in of_kind(objects, "ConfigMap") if "job.yaml" in each["data"])
     assert yaml.safe_load(config["data"]["job.yaml"]) == {"model": "external"}
-    assert pod_spec(objects, "worker")["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
+    assert (
+        pod_spec(objects, "worker")["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 1
+    )
 
 
 def test_the_users_text_stays_text(render):

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image, ImageOps
 from safetensors.numpy import save_file
 from sklearn.datasets import load_sample_image
@@ -22,7 +23,6 @@ from tests.harness import (
     train,
     write_job,
 )
-import torchvision
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg"))
 CLASSES = ["ankle boot", "bag", "trouser"]

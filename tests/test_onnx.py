@@ -8,13 +8,13 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests import oracle
 from tests.branched import BRANCHED
 from tests.harness import accrual, model_bytes, raw_outputs, sets, train, write_job
-import torchvision
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # The exporters have many.
 

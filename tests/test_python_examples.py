@@ -55,7 +55,9 @@ def test_an_example_equals_one_plain_process(tmp_path, monkeypatch, name):
     plain = PlainJob(updates, WEIGH[name])
     monkeypatch.setattr(accrual, "join", plain.join)
     runpy.run_path(sys.argv[0], run_name="__main__")
-    expected = {"model": plain.model.state_dict()} | ({"ema": plain.average} if name == "resnet" else {})
+    expected = {"model": plain.model.state_dict()} | (
+        {"ema": plain.average} if name == "resnet" else {}
+    )
     parameters = [key for key, _ in plain.model.named_parameters()]
     for file, state in expected.items():
         found = safetensors.torch.load_file(out / f"{file}.safetensors")
@@ -99,4 +101,6 @@ def test_an_example_writes_the_same_bytes_through_faults(cluster, start, tmp_pat
     assert summary(servers.out)["exact"]
     assert model_bytes(servers.out) == model_bytes(baseline)
     if name == "resnet":
-        assert (servers.out / "ema.safetensors").read_bytes() == (baseline / "ema.safetensors").read_bytes()
+        assert (servers.out / "ema.safetensors").read_bytes() == (
+            baseline / "ema.safetensors"
+        ).read_bytes()

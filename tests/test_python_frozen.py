@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+import torchao.quantization
 from torch import nn, optim
 from torch.nn.functional import mse_loss
 
@@ -50,7 +51,9 @@ def train(model, epochs, **options):
 
 
 def assert_stored(path, model):
-    torch.testing.assert_close(safetensors.torch.load_file(path), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        safetensors.torch.load_file(path), model.state_dict(), rtol=0, atol=0
+    )
 
 
 def test_only_what_trains_travels_and_is_checkpointed(tmp_path):
@@ -109,6 +112,8 @@ def test_a_constant_that_is_written_to_travels_from_then_on(serving, shards):
     def write(model, update):
         if update == 2:
             model.base.weight.data.neg_()
+        if update == 3:
+            model.rounded.data.copy_(model.rounded.roll(128, 0))
         if update >= 4:
             model.packed.data[300, 300] += 1
 
@@ -124,17 +129,34 @@ def test_a_constant_that_is_written_to_travels_from_then_on(serving, shards):
             job.step(loss)
     assert_same_state(model, expected)
     trained = safetensors.torch.load_file(servers.out / "trained.safetensors")
-    assert trained.keys() == {"head.weight", "head.bias", "base.weight", "packed"}
+    assert trained.keys() == {"head.weight", "head.bias", "base.weight", "packed", "rounded"}
     average = safetensors.torch.load_file(servers.out / "ema.safetensors")
-    torch.testing.assert_close(average, model.state_dict())
+    torch.testing.assert_close(average, model.state_dict(), check_dtype=False)
     assert "the script writes to base.weight" in servers.leader.finish()
+
+
+def test_a_quantised_subclass_is_stored_as_its_parts(tmp_path):
+    def build(seed):
+        model = Adapted(seed)
+        torchao.quantization.quantize_(model.base, torchao.quantization.Int8WeightOnlyConfig())
+        return model
+
+    model, expected, other = build(1), build(1), build(2)
+    train_plainly(expected, 2)
+    train(model, 1, out=tmp_path)
+    train(other, 2, out=tmp_path)
+    torch.testing.assert_close(other(ROWS.tensors[0]), expected(ROWS.tensors[0]))
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert torch.int8 in {t.dtype for name, t in stored.items() if name.startswith("base.weight.")}
 
 
 def test_damaged_constants_are_refused(tmp_path):
     train(Adapted(), 1, out=tmp_path)
     file = tmp_path / "checkpoints/constants.bin"
     file.write_bytes(bytes(4) + file.read_bytes()[4:])
-    with pytest.raises(accrual.UsageError, match=r"constants.bin is damaged"):
+    with pytest.raises(accrual.RefusedError, match=r"constants.bin is damaged"):
         train(Adapted(), 2, out=tmp_path)
-    export = harness.accrual("export", tmp_path, tmp_path / "x.safetensors", "--checkpoint", 3, code=2)
+    export = harness.accrual(
+        "export", tmp_path, tmp_path / "x.safetensors", "--checkpoint", 3, code=2
+    )
     assert "is damaged" in export.stderr

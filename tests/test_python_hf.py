@@ -75,7 +75,9 @@ def test_it_validates_stops_early_and_ends_with_the_best(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "eval_made_up"}
     every = {"eval_strategy": "epoch", "save_strategy": "epoch", "per_device_eval_batch_size": 2}
     model = language_model()
-    ours = trainer(accrual.hf.Trainer, tmp_path, model, extra=extra, num_train_epochs=9, **best, **every)
+    ours = trainer(
+        accrual.hf.Trainer, tmp_path, model, extra=extra, num_train_epochs=9, **best, **every
+    )
     assert ours.train().global_step == 4 * 4
     assert summary(tmp_path / "run")["best_epoch"] == 2
     # The inherited method, on the weights that the job has ended with.
@@ -97,7 +99,9 @@ def test_peft_trains_and_saves_only_its_adapter(tmp_path):
     ours.save_model()
     trained = safetensors.torch.load_file(tmp_path / "run/trained.safetensors")
     assert len(trained) == len(before) == 2
-    loaded = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(language_model(), tmp_path))
+    loaded = peft.get_peft_model_state_dict(
+        peft.PeftModel.from_pretrained(language_model(), tmp_path)
+    )
     torch.testing.assert_close(loaded, peft.get_peft_model_state_dict(model), rtol=0, atol=0)
     assert not any(loaded[name].equal(before[name]) for name in before)
 
@@ -107,6 +111,17 @@ def test_a_streaming_data_set_becomes_a_stream(tmp_path):
     ours = trainer(accrual.hf.Trainer, tmp_path, language_model(), rows, {"slots": 2}, max_steps=6)
     assert ours.train().global_step == 6
     assert (summary(tmp_path / "run")["examples"], summary(tmp_path / "run")["epochs"]) == (48, 1)
+
+
+class OwnLoader(accrual.hf.Trainer):
+    def get_train_dataloader(self):
+        sampler = torch.utils.data.SubsetRandomSampler(range(6))
+        loader = torch.utils.data.DataLoader(self.train_dataset, 2, sampler=sampler, collate_fn=pad)
+        return self.accelerator.prepare(loader)
+
+
+def test_a_subclass_keeps_its_own_loader(tmp_path):
+    assert trainer(OwnLoader, tmp_path, language_model()).train().global_step == 2 * 3
 
 
 class OwnStep(accrual.hf.Trainer):
@@ -123,8 +138,10 @@ class OwnStep(accrual.hf.Trainer):
         ({"report_to": "wandb"}, "wandb"),
         ({"train_sampling_strategy": "group_by_length"}, "group_by_length"),
         ({"optim": "adafactor"}, "Adafactor"),
-        ({"extra": {"callbacks": [transformers.PrinterCallback]}}, "PrinterCallback"),
+        ({"extra": {"callbacks": [type("Mine", (transformers.TrainerCallback,), {})]}}, "Mine"),
         ({"kind": OwnStep}, "training_step"),
+        ({"data": texts().to_iterable_dataset(4).skip(3), "max_steps": 2}, "skip"),
+        ({"data": texts().to_iterable_dataset(), "max_steps": 2, "extra": {"slots": 2}}, "1 shard"),
     ],
 )
 def test_what_it_cannot_honour_is_refused_by_name(tmp_path, options, name):

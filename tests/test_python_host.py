@@ -75,7 +75,9 @@ def test_a_hosts_scripts_pull_and_push_once(serving, script, tmp_path, expected)
     assert model_bytes(servers.out) == model_bytes(expected)
     assert lines_of(servers.out, "joined")[-1]["lanes"] == 2
     for key in "bytes_pushed", "bytes_pulled":
-        assert summary(servers.out)[key] == summary(servers.out)["updates"] * 4 * 2 * (360_000 + 640)
+        assert summary(servers.out)[key] == summary(servers.out)["updates"] * 4 * 2 * (
+            360_000 + 640
+        )
 
 
 @pytest.mark.parametrize("fault", ["first", "second", "agent", "frozen", "server", "error"])

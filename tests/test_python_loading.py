@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import tarfile
+import threading
 
 import datasets
 import numpy as np
@@ -78,12 +79,20 @@ class Broken(data.Dataset):
         return 40
 
     def __getitem__(self, row):
-        return {}[row] if row == 30 else row
+        return {}[row] if row == self.missing else row
+
+
+def open_broken(_):
+    data.get_worker_info().dataset.missing = 30
 
 
 def test_a_loading_processs_error_is_raised_at_its_batch(tmp_path):
     with pytest.raises(KeyError, match="30"):
-        train(data.DataLoader(Broken(), 2, num_workers=1), tmp_path, slots=1)
+        train(
+            data.DataLoader(Broken(), 2, num_workers=1, worker_init_fn=open_broken),
+            tmp_path,
+            slots=1,
+        )
     assert summary(tmp_path)["updates"] == 15
 
 
@@ -154,6 +163,31 @@ def test_a_stream_goes_on_from_any_update_with_the_same_bytes(tmp_path, workers)
     for updates in 1, 4, 11, 12, 13, 30:
         train(loader(workers), tmp_path / "parts", max_updates=updates)
     assert model_bytes(tmp_path / "parts") == model_bytes(tmp_path / "whole")
+
+
+def test_a_read_that_draws_while_it_skips_gives_the_same_rows(tmp_path):
+    def read(shard, start):
+        return itertools.islice((row + random.random() for row in shard), start, None)
+
+    source = accrual.Stream(SHARDS, read, shuffle=4)
+    train(source, tmp_path / "whole", batch_size=4, max_updates=6)
+    for updates in 3, 6:
+        train(source, tmp_path / "parts", batch_size=4, max_updates=updates)
+    assert model_bytes(tmp_path / "parts") == model_bytes(tmp_path / "whole")
+
+
+def test_a_counter_follows_a_slot_that_still_reads(tmp_path):
+    model = linear()
+    model.register_buffer("steps", torch.tensor(0))
+    model.register_forward_pre_hook(lambda module, _: setattr(module, "steps", module.steps + 1))
+    train(stream(shuffle=0), tmp_path, model=model, batch_size=4, slots=5)
+    assert model.steps == summary(tmp_path)["updates"] == 10
+
+
+def test_a_row_that_cannot_reach_a_loading_process_is_an_error(tmp_path):
+    source = accrual.Stream([0], lambda shard, start: [threading.Lock()][start:])
+    with pytest.raises(TypeError, match="pickle"):
+        train(data.DataLoader(source, num_workers=1), tmp_path)
 
 
 def test_a_stream_reads_a_hugging_face_data_set(tmp_path):

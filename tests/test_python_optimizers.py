@@ -59,7 +59,9 @@ SCHEDULERS = {
 }
 
 
-def train_plainly(model, optimizers, after_update=lambda: None, after_epoch=lambda: None, clip=None):
+def train_plainly(
+    model, optimizers, after_update=lambda: None, after_epoch=lambda: None, clip=None
+):
     """Returns each update's first rate."""
     rates = []
     for _ in range(3):
@@ -200,7 +202,9 @@ def test_the_servers_keep_an_average(serving, shards):
 
     model, expected = build(), build()
     average = timm.utils.ModelEmaV2(expected, 0.8)
-    train_plainly(expected, [optim.SGD(expected.parameters(), 0.05)], lambda: average.update(expected))
+    train_plainly(
+        expected, [optim.SGD(expected.parameters(), 0.05)], lambda: average.update(expected)
+    )
     servers = serving(None, shards)
     optimizer = optim.SGD(model.parameters(), 0.05)
     fit(model, loader_of(ROWS, 8), optimizer=optimizer, epochs=3, slots=1, ema=0.8)
@@ -215,7 +219,9 @@ def test_max_updates_ends_a_job_and_can_be_raised(tmp_path):
         model = network()
         validate = {"validation": ROWS, "validate": lambda b: mse_loss(model(b[0]), b[1])}
         optimizer = optim.Adam(model.parameters(), 0.01)
-        seen = train_alone(model, out, optimizer=optimizer, epochs=None, max_updates=updates, **validate)
+        seen = train_alone(
+            model, out, optimizer=optimizer, epochs=None, max_updates=updates, **validate
+        )
         assert summary(out)["updates"] == updates
         assert summary(out)["validation_loss"] == pytest.approx(
             mse_loss(model(ROWS.tensors[0]), ROWS.tensors[1]).item()
@@ -258,9 +264,11 @@ def test_stop_ends_the_job_after_the_round(tmp_path, place):
 
 def test_flags_win_over_the_script_and_say_so(serving, caplog):
     model, expected = network(), network()
-    plain = optim.SGD(halves(expected), 0.02, 0.9)
+    plain = optim.SGD(halves(expected), 0.02, 0.5)
     train_plainly(expected, [plain], lrs.ExponentialLR(plain, 0.9).step)
-    servers = serving(None, 1, *harness.sets("optimizer.lr=0.02", "training.epochs=3"))
+    servers = serving(
+        None, 1, *harness.sets("optimizer={lr: 0.02, momentum: 0.5}", "training.epochs=3")
+    )
     own = optim.SGD(halves(model), 0.5, 0.9)
     scheduler = lrs.ExponentialLR(own, 0.9)
     train_alone(model, "elsewhere", optimizer=own, scheduler=scheduler, epochs=7)
@@ -308,6 +316,47 @@ def test_a_server_without_a_job_waits_for_a_script_that_fits(serving):
     assert summary(servers.out)["updates"] == length
 
 
+def test_a_restarted_server_waits_for_a_script_that_fits_its_run(serving):
+    servers = serving(None)
+
+    def options(model, lr):
+        return {"optimizer": optim.SGD(model.parameters(), lr), "epochs": 2}
+
+    with accrual.join(model := network(), loader_of(ROWS), slots=2, **options(model, 0.1)) as job:
+        for _ in job.batches():
+            if job.update == 3:
+                break
+            job.skip()
+    servers.leader.popen.terminate()
+    servers.leader.finish(75)
+    servers.serve(0)
+    with pytest.raises(accrual.RefusedError, match="holds a run of a different job"):
+        fit(model := network(), loader_of(ROWS), **options(model, 0.2))
+    fit(model := network(), loader_of(ROWS), **options(model, 0.1))
+    assert summary(servers.out)["updates"] == 8
+
+
+def test_a_scaler_that_was_not_given_is_noticed(tmp_path):
+    model, scaler = network(), torch.amp.GradScaler("cpu")
+    with pytest.raises(accrual.UsageError, match="scaler="):
+        fit(
+            model,
+            loader_of(ROWS),
+            lambda *pair: scaler.scale(mse_loss(*pair)),
+            optimizer=optim.SGD(model.parameters()),
+            out=tmp_path,
+        )
+
+
+@pytest.mark.parametrize("rule", [{"consistency": "asp"}, {"accrue": False}])
+def test_a_schedule_lasts_where_a_round_makes_several_updates(tmp_path, rule):
+    model = network()
+    options = scheduled(model, lambda optimizer: lrs.OneCycleLR(optimizer, 0.1, 5))
+    options |= {"slots": 4, "max_updates": 20, "settings": {"training": rule}, "out": tmp_path}
+    fit(model, loader_of(regression(17)), **options)
+    assert 20 <= summary(tmp_path)["updates"] < 24
+
+
 class Decaying(lrs.LRScheduler):
     def get_lr(self):
         self.optimizer.param_groups[0]["weight_decay"] = self.last_epoch / 100
@@ -337,7 +386,8 @@ def scheduled(model, make):
         (stepped, "has state already"),
         (lambda m: {"scheduler": lrs.StepLR(optim.SGD(m.parameters()), 1)}, "give both"),
         (lambda m: scheduled(m, Decaying), "Decaying changes more"),
-        (lambda m: scheduled(m, lambda o: [lrs.StepLR(o, 1)] * 1 + [lrs.StepLR(o, 2)]), "Chained"),
+        (lambda m: scheduled(m, lambda o: [lrs.StepLR(o, 1), lrs.StepLR(o, 2)]), "Chained"),
+        (lambda m: scheduled(m, lambda o: timm.scheduler.CosineLRScheduler(o, 9)), '="epoch"'),
         (lambda m: {"clip_norm": float("nan")}, "finite"),
     ],
 )
@@ -355,7 +405,7 @@ def test_a_script_that_runs_alone_keeps_its_folder(tmp_path, capfd):
 
     first = run(0.1, progress=True)
     assert "12/12" in capfd.readouterr().err
-    with pytest.raises(accrual.UsageError, match=r"lr: 0.1 -> 0.2.*overwrite=True"):
+    with pytest.raises(accrual.RefusedError, match=r"lr: 0.1 -> 0.2.*overwrite=True"):
         run(0.2)
     assert harness.model_bytes(tmp_path) == first
     assert run(0.2, overwrite=True) != first

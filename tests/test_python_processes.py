@@ -1,12 +1,8 @@
 """Python workers as processes: the example, `accrual train`, faults and installing."""
 
-import ast
 import os
 import re
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +17,7 @@ from tests.external import (
     language_model,
     short_text,
 )
-from tests.harness import ROOT, TIMEOUT, accrual, model_bytes, require, sets, summary, train
+from tests.harness import ROOT, accrual, model_bytes, sets, summary, train
 
 pytestmark = pytest.mark.slow
 
@@ -177,8 +173,7 @@ def test_train_never_waits_for_a_command_that_will_not_work(tmp_path, arguments,
 
 def test_the_manuals_script_runs(tmp_path):
     page = (ROOT / "docs/python.md").read_text()
-    (tmp_path / "job.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     lines = re.search(r"```diff\n(.*?)```", page, re.DOTALL)[1].splitlines()
     (tmp_path / "train.py").write_text("\n".join(line[1:] for line in lines if line[:1] != "-"))
-    result = train("job.yaml", tmp_path / "out", "--", sys.executable, "train.py", cwd=tmp_path)
-    assert result["train_loss"] < 0.01
+    accrual("train", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert summary(tmp_path / "runs/train")["train_loss"] < 0.01

@@ -10,11 +10,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tests.harness import BINARY, ROOT, TIMEOUT, fashion, summary
-import torchvision
 
 pytestmark = pytest.mark.slow
 

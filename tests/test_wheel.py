@@ -63,7 +63,11 @@ def test_one_pip_install_trains_alone_and_on_two_workers(tmp_path, monkeypatch, 
     assert "not found" not in libraries
     assert ".cache" not in libraries
 
-    user = {"PATH": f"{tmp_path}/venv/bin:{os.defpath}", "HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+    user = {
+        "PATH": f"{tmp_path}/venv/bin:{os.defpath}",
+        "HOME": str(tmp_path),
+        "OMP_NUM_THREADS": "1",
+    }
     launchers = {"alone": [], "two": ["accrual", "train", "--workers", "2", "--"]}
     for name, launcher in launchers.items():
         (tmp_path / name).mkdir()

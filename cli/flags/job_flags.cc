@@ -21,7 +21,8 @@ void JobFlags::AddTo(CLI::App& app, bool needs_path) {
 
 absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool skip_onnx) {
   CheckedJob job;
-  ASSIGN_OR_RETURN(job.file, flags.path.empty() ? JobFromScript(flags.overrides) : LoadJob(flags.path, flags.overrides));
+  ASSIGN_OR_RETURN(job.file, flags.path.empty() ? JobFromScript(flags.overrides)
+                                                : LoadJob(flags.path, flags.overrides));
   if (!IsExternal(job.file.job) && (!skip_onnx || !job.file.job.model().has_onnx())) {
     ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file, &job.file.warnings));
   }

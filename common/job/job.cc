@@ -200,7 +200,8 @@ class Resolver {
   absl::Status CheckUpdateRule() const {
     const bool local = job_.has_local_optimizer();
     if (job_.local_optimizer().amsgrad()) {
-      return Error("local_optimizer.amsgrad", "is only for the servers' optimizer; set it to false");
+      return Error("local_optimizer.amsgrad",
+                   "is only for the servers' optimizer; set it to false");
     }
     if (job_.has_script() && !IsExternal(job_))
       return Error("script", "is for `model: external`; remove it");

@@ -113,8 +113,8 @@ std::string StoredBytes(const v1::Parameter& tensor, const HostBuffer& weights) 
 }
 
 std::string_view BytesOf(const v1::Parameter& constant, std::string_view constants) {
-  return constants.substr(constant.offset(), ElementCount(constant.shape()) *
-                                                 BytesOfType(constant.content().dtype()));
+  return constants.substr(constant.offset(),
+                          ElementCount(constant.shape()) * BytesOfType(constant.content().dtype()));
 }
 
 void Decode(const v1::Parameter& constant, std::string_view constants, float* values) {
@@ -142,7 +142,8 @@ absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& gra
   // The widest types first, so that every tensor is aligned.
   std::multimap<int, const v1::Parameter*, std::greater<>> by_width;
   for (const auto* list : {&graph.parameters(), &graph.constants()}) {
-    for (const v1::Parameter& tensor : *list) by_width.emplace(BytesOfType(type_of(tensor)), &tensor);
+    for (const v1::Parameter& tensor : *list)
+      by_width.emplace(BytesOfType(type_of(tensor)), &tensor);
     if (constants.empty()) break;
   }
   size_t offset = 0;

@@ -31,7 +31,9 @@ transformers.set_seed(1)
 base = transformers.AutoModelForCausalLM.from_pretrained(
     MODEL, resid_pdrop=args.dropout, embd_pdrop=args.dropout, attn_pdrop=args.dropout
 )
-adapter = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=args.dropout, fan_in_fan_out=True)
+adapter = peft.LoraConfig(
+    task_type="CAUSAL_LM", r=8, lora_dropout=args.dropout, fan_in_fan_out=True
+)
 
 trainer = Trainer(
     model=peft.get_peft_model(base, adapter),

@@ -63,7 +63,9 @@ groups = [
     {"params": model.classifier.parameters(), "lr": 1e-3, "weight_decay": 0},
 ]
 optimizer = torch.optim.AdamW(groups, lr=5e-5)
-scheduler = transformers.get_linear_schedule_with_warmup(optimizer, args.updates // 10, args.updates)
+scheduler = transformers.get_linear_schedule_with_warmup(
+    optimizer, args.updates // 10, args.updates
+)
 
 with accrual.join(
     model,

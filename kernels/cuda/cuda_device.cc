@@ -111,7 +111,8 @@ class CudaDevice : public Device {
     return pinned_->Allocate(context_->index(), count);
   }
 
-  std::shared_ptr<char> PinHost(std::shared_ptr<char> pages, size_t bytes, bool writable, int /*descriptor*/) override {
+  std::shared_ptr<char> PinHost(std::shared_ptr<char> pages, size_t bytes, bool writable,
+                                int /*descriptor*/) override {
     return pinned_->Register(context_->index(), std::move(pages), bytes, writable);
   }
 

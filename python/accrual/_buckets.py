@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from accrual._constants import checksum
+from accrual._checksum import checksum
 from accrual._flat import Flat, Layout, copy_all
 
 # A GPU needs larger ones to make up for the calls.
@@ -83,7 +83,7 @@ class Buckets:
         late = [bucket for bucket in self._buckets if bucket.mark is None]
         self._gather(self._layout.trained)
         self._differences = [
-            (bucket, checksum(self._stage.values[bucket.range]) != bucket.mark)
+            (bucket, (checksum(self._stage.values[bucket.range]) != bucket.mark).any())
             for bucket in self._buckets
             if bucket.mark is not None
         ]
@@ -105,7 +105,7 @@ class Buckets:
     def finish(self) -> None:
         """Returns once the shared buffer has the gradients that were taken."""
         if self._differences:
-            differ = torch.stack([flags for _, flags in self._differences]).any(1).tolist()
+            differ = torch.stack([flag for _, flag in self._differences]).tolist()
             again = [bucket for (bucket, _), d in zip(self._differences, differ, strict=True) if d]
             self._copy_out(again)
             self.changed = bool(again)

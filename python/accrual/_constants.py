@@ -6,24 +6,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from accrual._checksum import BANDED_BYTES, checksum
 from accrual._messages import ConstantPiece, Graph, Parameter
 from accrual._tensors import DTYPE_NAMES, Entry, Tensors, bytes_of, pieces_of
 
 # A smaller buffer costs little to send, and is likely to be written to.
 _LEAST_BUFFER_ELEMENTS = 1 << 16
-_LANES = 32
 _LEAST_SUMMED_BYTES = 1 << 16
 
 
-def checksum(values: Tensor) -> Tensor:
-    """Of a multiple of 256 bytes, in one pass. Its lanes keep changes from cancelling out."""
-    return values.view(torch.int64).view(-1, _LANES).sum(0)
-
-
-def _memory_of(tensor: Tensor) -> Tensor:
-    """Its bytes in the order in which they lie, and so without a copy if it has no holes."""
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return bytes_of(tensor.detach().permute(order))
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """Contiguous, unless it has holes."""
+    return tensor.detach().permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 class _Watch:
@@ -32,11 +26,11 @@ class _Watch:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self._identity = self.identity()
-        memory = _memory_of(entry.tensor)
+        memory = bytes_of(_in_memory_order(entry.tensor))
         summed = len(memory) >= _LEAST_SUMMED_BYTES
         # Sums of 8 bytes must start at a multiple of 8.
         begin = -memory.storage_offset() % 8 if summed else 0
-        end = begin + (len(memory) - begin) // 256 * 256 if summed else 0
+        end = begin + (len(memory) - begin) // BANDED_BYTES * BANDED_BYTES if summed else 0
         self._summed = memory[begin:end]
         self._rest = [part for part in (memory[:begin], memory[end:]) if len(part)]
 
@@ -61,6 +55,7 @@ class Constants:
             for entry in tensors.entries
             if not entry.trained
             and entry.tensor.numel() >= (1 if entry.is_parameter else _LEAST_BUFFER_ELEMENTS)
+            and _in_memory_order(entry.tensor).is_contiguous()
         }
         self._device = tensors.device
         self._watches: list[_Watch] = []
@@ -99,6 +94,12 @@ class Constants:
         self._written &= {constant.name for constant in graph.constants}
         replaced, self._arrived = bool(self._arrived), {}
         return replaced
+
+    def disown_written(self) -> bool:
+        """Has the servers send those again in the next session. Returns whether there are any."""
+        for name in self._written:
+            self._entries[name].spec.content.sha256 = b""
+        return bool(self._written)
 
     def written(self) -> list[str]:
         """The names of those that no longer hold the run's values."""

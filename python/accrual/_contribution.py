@@ -76,11 +76,17 @@ class Contribution:
 
     @torch.no_grad()
     def finish(
-        self, start: Flat, written: set[int], slot: int, shares: tuple[float, float], answer: Answer
+        self,
+        start: Flat,
+        written: set[int],
+        leads: bool,
+        shares: tuple[float, float],
+        answer: Answer,
     ) -> None:
         """`start` has the weights that the pass began with, and the script wrote to `written`.
 
         The first of `shares` is for the tensors that train, and the second for the others.
+        The buffers that cannot be averaged follow the slot that `leads`.
         """
         layout, stage, moved = self._layout, self._stage, self._used | written
         unused = [index for index in layout.trained if index not in moved]
@@ -94,7 +100,7 @@ class Contribution:
         layout.write_falls(averaged, start, stage)
         if averaged:
             torch._foreach_mul_([stage.views[index] for index in averaged], shares[1])
-        layout.write_word_falls(start, stage, moves=slot == 0)
+        layout.write_word_falls(start, stage, moves=leads)
         if self._job.local_optimizer.keep_state and not stage.values.isfinite().all():
             self._optimizer = None
         self._deliver(answer)

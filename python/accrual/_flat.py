@@ -7,6 +7,8 @@ from accrual._messages import Graph
 from accrual._session import Buffer
 from accrual._tensors import Entry, Tensors
 
+_LARGE_ELEMENTS = 1 << 16
+
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """One tensor with other strides or another type would have a GPU take each by itself."""
@@ -18,6 +20,12 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         group[1].append(source)
     for group in groups.values():
         torch._foreach_copy_(*group)
+
+
+def is_large_and_plain(tensor: Tensor) -> bool:
+    """Whether its memory is as a flat buffer on the host would hold it, and worth sparing."""
+    large = tensor.numel() >= _LARGE_ELEMENTS and type(tensor) in (Tensor, torch.nn.Parameter)
+    return large and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
 class Flat:
@@ -53,7 +61,11 @@ class Layout:
 
     def range_of(self, indices: list[int]) -> slice:
         """From the first of them to the end of the last."""
-        return slice(self.offsets[indices[0]], self.offsets[indices[-1] + 1]) if indices else slice(0, 0)
+        return (
+            slice(self.offsets[indices[0]], self.offsets[indices[-1] + 1])
+            if indices
+            else slice(0, 0)
+        )
 
     def tensors(self, indices: list[int]) -> list[Tensor]:
         return [self.entries[index].tensor for index in indices]
@@ -78,9 +90,16 @@ class Layout:
             view.copy_(entry.values)
 
     @torch.no_grad()
-    def load(self, flat: Flat) -> None:
-        """`flat` is on the model's device."""
-        copy_all(self.tensors(self._floats), [flat.views[index] for index in self._floats])
+    def load(self, flat: Flat, origin: Buffer | None) -> None:
+        """`flat` is on the model's device. `origin` is the same, if that is shared memory."""
+        tensors, views = [], []
+        for index, tensor in zip(self._floats, self.tensors(self._floats), strict=True):
+            if origin and is_large_and_plain(tensor):
+                origin.region.read_into(tensor, origin.offset + self.offsets[index])
+            else:
+                tensors.append(tensor)
+                views.append(flat.views[index])
+        copy_all(tensors, views)
         if self.words:
             self._raw.copy_(flat.values[self._word_range].int())
             copy_all(self.tensors(self.words), self._typed)

@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 
-from accrual._flat import Flat, Layout
+from accrual._checksum import BANDED_BYTES, checksum
+from accrual._flat import Flat, Layout, is_large_and_plain
 from accrual._tensors import Entry, Tensors, changed
 from accrual.errors import UsageError
 
@@ -18,6 +20,15 @@ def _renormalizes(entry: Entry) -> bool:
     )
 
 
+def _mark(tensor: Tensor) -> Tensor | None:
+    """Spares a large tensor on the host the comparison with the servers' memory."""
+    if not is_large_and_plain(tensor) or tensor.storage_offset() % 2:
+        return None
+    values = tensor.detach().view(-1)
+    summed = tensor.nbytes // BANDED_BYTES * BANDED_BYTES // 4
+    return torch.cat([checksum(values[:summed]), values[summed:].view(torch.int32)])
+
+
 class Guard:
     """Compares values, since a write through `.data` leaves no other trace.
 
@@ -27,6 +38,7 @@ class Guard:
     def __init__(self, tensors: Tensors, layout: Layout, delta: bool) -> None:
         self._tensors, self._entries, self._delta = tensors, layout.entries, delta
         self._known: list[tuple[Entry, Tensor]] = []  # What each tensor held when last looked at.
+        self._marks: dict[int, Tensor | None] = {}  # Of the same, where they are trained.
         self._frozen, self._trained = layout.frozen, layout.trained
         self._gradients: list[tuple[Entry, Tensor | None, int]] = []  # As job.step left them.
         self._was_training = False
@@ -40,11 +52,13 @@ class Guard:
                 )
 
     def begin_pass(self, start: Flat) -> None:
+        """The model holds `start`."""
         self._known, self.written = list(zip(self._entries, start.views, strict=True)), set()
+        self._marks = {i: _mark(self._entries[i].tensor) for i in self._trained}
 
     def forget(self) -> None:
         """Lets go of the weights."""
-        self._known = []
+        self._known, self._marks = [], {}
 
     @contextlib.contextmanager
     def minibatch(self, last: bool) -> Iterator[None]:
@@ -93,26 +107,33 @@ class Guard:
         self._gradients = [(e, g, 0 if g is None else g._version) for e, g in gradients]
 
     @contextlib.contextmanager
-    def validation(self, start: Flat) -> Iterator[None]:
+    def validation(self) -> Iterator[None]:
         """Once the model is in eval mode, which may have derived something from the weights."""
-        self.begin_pass(start)
         # Each lookup limits its rows again, so nothing is lost with them.
         watched = [i for i, entry in enumerate(self._entries) if not _renormalizes(entry)]
-        self._accept(changed(self._known, watched))
+        self._accept(self._changed(watched))
         yield
         self._tensors.check()
-        if written := changed(self._known, watched):
+        if written := self._changed(watched):
             raise UsageError(
                 f"validate wrote to {self._name(written)}, and a validation cannot change the "
                 "model; write only `if self.training`, or put the values back with copy_. Switch "
                 "quantization's observers off for as long as validate runs"
             )
 
+    def _changed(self, indices: list[int]) -> list[int]:
+        def is_same(index: int) -> bool:
+            before = self._marks.get(index)
+            now = None if before is None else _mark(self._entries[index].tensor)
+            return before is not None and now is not None and now.equal(before)
+
+        return changed(self._known, [index for index in indices if not is_same(index)])
+
     def _note_mode(self, _: object = None) -> None:
         self._was_training |= any(module.training for module in self._tensors.model.modules())
 
     def _check_trained(self) -> None:
-        if written := changed(self._known, self._trained):
+        if written := self._changed(self._trained):
             raise UsageError(
                 f"the script wrote to {self._name(written)}, which only the servers' optimizer may "
                 "change; remove any update of your own, clamp or mask a copy in the forward pass, "
@@ -133,6 +154,7 @@ class Guard:
     def _accept(self, indices: list[int]) -> None:
         for index in indices:
             entry = self._known[index][0]
+            self._marks.pop(index, None)
             self._known[index] = entry, entry.values.to(self._tensors.device, copy=True)
 
     def _name(self, indices: list[int]) -> str:

@@ -5,7 +5,8 @@ import json
 import logging
 import math
 import traceback
-from collections.abc import Iterator
+import weakref
+from collections.abc import Generator, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -19,7 +20,7 @@ from accrual._score import Mean, Number
 from accrual._script_job import overridden
 from accrual._session import Finished, Lost, Session
 from accrual._settings import Settings
-from accrual.errors import UsageError
+from accrual.errors import RefusedError, UsageError
 
 _log = logging.getLogger("accrual")
 # A lease's version may carry a flag above these bits.
@@ -85,7 +86,11 @@ class Job:
                 "job.batches() has gone through all of the job's epochs already; remove the loop "
                 "around it, and give accrual.join epochs=, or set training.epochs"
             )
-        return self._watched(self._cleanup.enter_context(contextlib.ExitStack()))
+        batches = self._watched()
+        # Weakly, so that a `break` still ends it at once.
+        alive = weakref.ref(batches)
+        self._cleanup.callback(lambda: (loop := alive()) and loop.close())
+        return batches
 
     def step(self, loss: Number, *, weight: Number | None = None, scale: float = 1) -> None:
         """Takes the gradients of this minibatch's mean `loss`, in place of an optimizer's step.
@@ -104,6 +109,8 @@ class Job:
                     "accrual.join clip_norm= to clip"
                 )
             scale *= self._in_hand("step").lease.loss_scale or scaler.get_scale()
+        elif scale == 1:
+            self._program.leftovers.check_scalers()
         minibatch.step(loss, weight, scale)
 
     def skip(self) -> None:
@@ -154,7 +161,7 @@ class Job:
             )
         return self._task
 
-    def _watched(self, stack: contextlib.ExitStack) -> Iterator[Any]:
+    def _watched(self) -> Generator[Any, None, None]:
         """All that it starts ends with the loop, or with the `with` block if that is sooner."""
         program = self._program
         self._leave()
@@ -162,7 +169,7 @@ class Job:
         if not self._described:
             program.constants.describe()
             self._described = True
-        with stack:
+        with contextlib.ExitStack() as stack:
             stack.enter_context(program.leftovers.watching())
             # Before any thread, since they fork.
             for source in filter(None, [program.train, program.validation]):
@@ -186,6 +193,8 @@ class Job:
             self._leave()
             self._program.tensors.load_file(b"".join(session.model_file), self._constant_names)
             self._summary = json.loads(str(end) or "{}")
+        except RefusedError as error:
+            raise (OwnServer.explain(str(error)) if self._server else error) from None
         except GeneratorExit:
             # A `break` and an exception look the same from here. __exit__ can tell.
             session.fall_silent()
@@ -221,8 +230,12 @@ class Job:
         # From here on the model is not the initial one, and must start no other run.
         self._join.run = seated.run
         self._constant_names = frozenset(constant.name for constant in seated.graph.constants)
+        if self._server:
+            self._server.note_start()
         if self._program.constants.begin_session(seated.graph):
             session.send(ToAgent(ready=self._introduce().ready))
+        if self._program.constants.disown_written():  # In work that the run does not include.
+            session.start_again()
         keys, self._keys = self._keys, {}
         if differences := overridden(keys, seated.job):
             _log.warning(
@@ -230,7 +243,9 @@ class Job:
                 "; ".join(differences),
             )
         if keys and 0 < self._program.train.shards < seated.job.training.slots:
-            _log.warning("accrual: the stream has fewer shards than the job has slots, so some idle")
+            _log.warning(
+                "accrual: the stream has fewer shards than the job has slots, so some idle"
+            )
         if seated.job.training.deterministic:
             stack.enter_context(deterministic())
         return Replica(self._program, session, seated, stack)

@@ -155,7 +155,7 @@ def join(
         insecure=insecure,
     )
     optimizers, schedulers = listed(optimizer), listed(scheduler)
-    groups = Groups(optimizers)
+    groups = Groups(optimizers, schedulers)
     schedule = Schedule(optimizers, schedulers, scheduler_step) if schedulers else None
     tensors = Tensors(model, groups if optimizers else None)
     train = open_source("dataset", dataset, collate_fn)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
@@ -28,6 +29,10 @@ def _settings(thing: Optimizer | LRScheduler) -> object:
         {key: value for key, value in group.items() if isinstance(value, int | float)}
         for group in thing.param_groups
     ]
+
+
+def _has_scaled(scaler: GradScaler) -> bool:
+    return getattr(scaler, "_scale", None) is not None
 
 
 def _gradient_mark(tensor: Tensor) -> tuple[Tensor, int] | None:
@@ -76,6 +81,7 @@ class Leftovers:
         self._tensors = tensors
         self._schedules: list[tuple[Optimizer | LRScheduler, object]] = []
         self._outside: list[tuple[weakref.ref[Tensor], tuple[Tensor, int] | None]] = []
+        self._unused_scalers: list[GradScaler] = []
         self.teachers = Teachers([], _owners)
 
     @contextlib.contextmanager
@@ -86,8 +92,11 @@ class Leftovers:
 
     def _search(self) -> None:
         own = {id(entry.tensor) for entry in self._tensors.entries}
-        things = _alive(Tensor, Optimizer, LRScheduler)
-        others = [thing for thing in things if not isinstance(thing, Tensor)]
+        things = _alive(Tensor, Optimizer, LRScheduler, GradScaler)
+        others = [thing for thing in things if isinstance(thing, Optimizer | LRScheduler)]
+        self._unused_scalers = [
+            thing for thing in things if isinstance(thing, GradScaler) and not _has_scaled(thing)
+        ]
         outside = [thing for thing in things if isinstance(thing, Tensor) and id(thing) not in own]
         self._schedules = [
             (thing, _settings(thing))
@@ -112,6 +121,11 @@ class Leftovers:
                 "servers' optimizer; remove it, and give accrual.join the `scheduler`, or the job a "
                 "`schedule`"
             )
+
+    def check_scalers(self) -> None:
+        """For a step that has no scale."""
+        if any(map(_has_scaled, self._unused_scalers)):
+            raise UsageError("a GradScaler scales the loss; give it to accrual.join as scaler=")
 
     def check_gradients(self, loss: object) -> None:
         for index, (reference, before) in enumerate(self._outside):

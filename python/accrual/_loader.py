@@ -71,7 +71,9 @@ class Loader(Source):
             ]
 
         own = tasks_of(assignment.seed, assignment.rows)
-        tasks = own + [task for later in assignment.ahead for task in tasks_of(later.seed, later.rows)]
+        tasks = own + [
+            task for later in assignment.ahead for task in tasks_of(later.seed, later.rows)
+        ]
         for index, task in enumerate(own):
             ahead = tasks[index + 1 : index + 1 + self.lookahead]
             batch = self._pool.get(task, ahead, job.training.slots)

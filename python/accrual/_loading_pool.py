@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import itertools
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch._utils import ExceptionWrapper
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from accrual._data import keeping_random_state, seed_everything
 
@@ -16,17 +18,27 @@ Task = tuple[int, Any]
 
 
 class _Tasks(Dataset[Any]):
-    def __init__(self, load: Callable[[Any], Any]) -> None:
-        self._load = load
+    def __init__(self, load: Callable[[Any], Any], like: DataLoader[Any]) -> None:
+        self._load, self.dataset, self.initialize = load, like.dataset, like.worker_init_fn
 
-    def __getitem__(self, task: Task | None) -> tuple[int | None, list[Any]]:
+    def __getitem__(self, task: tuple[int, bytes] | None) -> tuple[int | None, Any, Any]:
+        """The seed, the minibatch, and any error, which must wait for that minibatch's turn."""
         if task is None:
-            return None, []
+            return None, None, None
         seed_everything(task[0])
         try:
-            return task[0], [self._load(task[1])]
-        except Exception:  # It is loaded again when its turn comes, and raises then.
-            return task[0], []
+            return task[0], self._load(pickle.loads(task[1])), None
+        except Exception:
+            return task[0], None, ExceptionWrapper(where="in a loading process")
+
+
+def _initialize(number: int) -> None:
+    """The script's code expects its own data set there."""
+    info: Any = get_worker_info()
+    tasks = info.dataset
+    object.__setattr__(info, "dataset", tasks.dataset)
+    if tasks.initialize:
+        tasks.initialize(number)
 
 
 def _as_it_is(result: Any) -> Any:
@@ -53,7 +65,7 @@ class LoadingPool:
         if (like := self._like) is not None and self.depth:
             self._results = iter(
                 DataLoader(
-                    _Tasks(self._load),
+                    _Tasks(self._load, like),
                     batch_size=None,
                     sampler=self._feed(),
                     collate_fn=_as_it_is,
@@ -61,7 +73,7 @@ class LoadingPool:
                     prefetch_factor=like.prefetch_factor,
                     pin_memory=like.pin_memory and torch.cuda.is_available(),
                     timeout=like.timeout,
-                    worker_init_fn=like.worker_init_fn,
+                    worker_init_fn=_initialize,
                     multiprocessing_context=like.multiprocessing_context,
                     generator=torch.Generator(),
                 )
@@ -78,22 +90,26 @@ class LoadingPool:
         seed = task[0]
         if self._results is not None:
             for key, work in [task, *ahead[: self.depth]]:
-                if key not in self._begun and key not in self._loaded:
-                    self._wanted[key] = work
+                if not any(key in tasks for tasks in (self._wanted, self._begun, self._loaded)):
+                    # Here, since the queue's thread would drop the task on an error.
+                    self._wanted[key] = pickle.dumps(work)
             if seed in self._wanted:
                 self._wanted.move_to_end(seed, last=False)
             while seed not in self._loaded:
-                key, result = next(self._results)
+                key, *result = next(self._results)
                 self._begun.discard(key)
                 if key is not None:
                     self._loaded[key] = result
-            result = self._loaded.pop(seed)
+            batch, error = self._loaded.pop(seed)
             # What was meant for a slot that has gone to another worker.
             for tasks in self._wanted, self._loaded:
-                for key in list(itertools.islice(tasks, max(0, len(tasks) - 2 * self.depth - slots))):
+                for key in list(
+                    itertools.islice(tasks, max(0, len(tasks) - 2 * self.depth - slots))
+                ):
                     del tasks[key]
-            if result:
-                return result[0]
+            if error:
+                error.reraise()
+            return batch
         with keeping_random_state():
             seed_everything(seed)
             return self._load(task[1])

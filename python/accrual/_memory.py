@@ -1,6 +1,7 @@
 """The memory that the agent shares with the script."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import warnings
@@ -32,6 +33,14 @@ class Region:
         self.floats = _floats(self._memory)
         # What its users have derived from it.
         self.cache: dict[object, Any] = {}
+
+    def read_into(self, tensor: Tensor, offset: int) -> None:
+        """Copies the floats from `offset` on, without mapping their pages into this process."""
+        target = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+        done = 0
+        while done < len(target):
+            done += os.preadv(self._file.fileno(), [target[done:]], 4 * offset + done)
+        torch.autograd.graph.increment_version(tensor)
 
     def private_floats(self) -> Tensor:
         """The same values. What is written to these goes nowhere, and lasts until `revert`."""

@@ -1,5 +1,6 @@
 """Translates a script's optimizers into the servers' parameter groups."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,21 +38,25 @@ def plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def base_rate(group: dict[str, Any]) -> float:
+def base_rate(group: dict[str, Any], scheduled: bool) -> float:
     """What a schedule is a factor on. A scheduler has already changed `lr` itself."""
-    return float(group.get("max_lr") or group.get("initial_lr") or group["lr"])
+    return float((scheduled and (group.get("max_lr") or group.get("initial_lr"))) or group["lr"])
 
 
-def _translate(optimizer: optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
+def _translate(
+    optimizer: optim.Optimizer, group: dict[str, Any], scheduled: bool
+) -> dict[str, Any]:
     kind, names = _RULES[type(optimizer)]
     for name in ("maximize", "differentiable"):
         if group.get(name):
-            raise UsageError(f"the servers' {type(optimizer).__name__} has no {name}=True; remove it")
+            raise UsageError(
+                f"the servers' {type(optimizer).__name__} has no {name}=True; remove it"
+            )
     settings = {name: plain(group[name]) for name in ["weight_decay", *names]}
     if kind == "adagrad":  # PyTorch ignores a group's own.
         settings["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
     kind = "adamw" if group.get("decoupled_weight_decay") else kind
-    return {"type": kind, "lr": base_rate(group), **settings}
+    return {"type": kind, "lr": base_rate(group, scheduled), **settings}
 
 
 def _has_stepped(optimizer: optim.Optimizer) -> bool:
@@ -61,7 +66,7 @@ def _has_stepped(optimizer: optim.Optimizer) -> bool:
 class Groups:
     """The parameter groups of all optimizers, in order."""
 
-    def __init__(self, optimizers: Sequence[Any]) -> None:
+    def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
         self.settings: list[dict[str, Any]] = []
         self.parameters: list[Tensor] = []
         self.by_parameter: dict[int, int] = {}  # From its id.
@@ -77,8 +82,15 @@ class Groups:
                     f"the {name} has state already, which the servers would not get; give a new "
                     "one. A job resumes from its own checkpoints"
                 )
+            scheduled = any(getattr(each, "optimizer", None) is optimizer for each in schedulers)
+            if not scheduled and "initial_lr" in optimizer.param_groups[0]:
+                logging.getLogger("accrual").warning(
+                    "accrual: the %s has had a scheduler, but accrual.join was given none for it, "
+                    "so its rate stays as it is now",
+                    name,
+                )
             for group in optimizer.param_groups:
-                self._add(group["params"], _translate(optimizer, group))
+                self._add(group["params"], _translate(optimizer, group, scheduled))
 
     def _add(self, parameters: list[Tensor], settings: dict[str, Any]) -> None:
         number = len(self.settings)

@@ -98,7 +98,9 @@ class Replica:
         lease = work.lease
         task = Task(lease, lease.lr, time.perf_counter() - work.start)
         if self._program.schedule and self._job.script.scheduled and lease.kind == Lease.TRAIN:
-            task.answer.trailer.rates.extend(self._program.schedule.rates(lease))
+            task.answer.trailer.rates.extend(
+                self._program.schedule.rates(lease, self._job.script.groups)
+            )
             task.lr *= task.answer.trailer.rates[0].lr_factor
         if (scaler := self._program.scaler) and lease.loss_scale:
             scaler.load_state_dict(scaler.state_dict() | {"scale": lease.loss_scale})
@@ -144,9 +146,8 @@ class Replica:
             self._read_loss(score)
         assert self._start is not None
         shares = _shares(self._job, lease, score.weight)
-        self._contribution.finish(
-            self._start, self._guard.written, assignment.slot, shares, task.answer
-        )
+        leads = assignment.slot == assignment.first_reading_slot
+        self._contribution.finish(self._start, self._guard.written, leads, shares, task.answer)
         if source.cursor is not None:
             task.answer.trailer.cursors.append(source.cursor)
             task.answer.trailer.rows = score.examples
@@ -204,12 +205,14 @@ class Replica:
         assert program.validation is not None
         modes = [(module, module.training) for module in program.model.modules()]
         outputs = None if program.score is None else Outputs()
-        start = self._load(task.lease)  # First, since eval() may derive something from the weights.
+        self._load(task.lease)  # First, since eval() may derive something from the weights.
         program.model.eval()
         try:
-            with torch.no_grad(), self._guard.validation(start):
+            with torch.no_grad(), self._guard.validation():
                 for loaded in self._pass(program.validation, task):
-                    validate_batch(program.validate, loaded.batch, loaded.examples, task.score, outputs)
+                    validate_batch(
+                        program.validate, loaded.batch, loaded.examples, task.score, outputs
+                    )
         finally:
             for module, training in modes:  # Parents come first.
                 if module.training != training:
@@ -224,29 +227,32 @@ class Replica:
         timing = task.answer.trailer.timings.add(start=began - task.began)
         assignment = lease.assignments[0]
         # A validation has no seed of its own.
-        seed_everything(assignment.seed if lease.kind == Lease.TRAIN else assignment.rows[0], device)
+        seed_everything(
+            assignment.seed if lease.kind == Lease.TRAIN else assignment.rows[0], device
+        )
         for loaded in source.minibatches(self._job, lease):
             batch = to_device(loaded.batch, device)
             timing.data += time.perf_counter() - since
             if self._start is None:  # The weights were on their way meanwhile.
                 since = time.perf_counter()
-                self._guard.begin_pass(self._load(lease))
+                self._load(lease)
                 timing.pull = time.perf_counter() - since
             self._session.check()
             yield Loaded(batch, loaded.examples, loaded.last)
             since = time.perf_counter()
         if self._start is None:  # A slot whose stream has ended.
-            self._guard.begin_pass(self._load(lease))
+            self._load(lease)
         timing.compute = max(0, time.perf_counter() - began - timing.data - timing.pull)
 
-    def _load(self, lease: Lease) -> Flat:
-        start = self._layout.shared(self._session.weights())
+    def _load(self, lease: Lease) -> None:
+        shared = self._session.weights()
+        start = self._layout.shared(shared)
         if self._on_device is not None:
             if lease.version != self._version:
                 self._on_device.values.copy_(start.values, non_blocking=True)
             start, self._version = self._on_device, lease.version
         self._tensors.check()
-        self._layout.load(start)
+        self._layout.load(start, shared if self._on_device is None else None)
         self._tensors.clear_gradients()
+        self._guard.begin_pass(start)
         self._start = start
-        return start

@@ -9,6 +9,7 @@ from typing import Any
 from torch.optim import Optimizer, lr_scheduler
 
 from accrual._messages import Lease, Rates
+from accrual._messages import Optimizer as Settings
 from accrual._optimizers import base_rate, mark_as_ours, plain
 from accrual.errors import UsageError
 
@@ -26,7 +27,9 @@ def _length(scheduler: Any) -> int | None:
         return None if last is None else [0, *scheduler._milestones][-1] + last
     if isinstance(scheduler, lr_scheduler.LambdaLR):  # As transformers builds them.
         rule = scheduler.lr_lambdas[0]
-        return rule.keywords.get("num_training_steps") if isinstance(rule, functools.partial) else None
+        return (
+            rule.keywords.get("num_training_steps") if isinstance(rule, functools.partial) else None
+        )
     for kind, name in [
         (lr_scheduler.OneCycleLR, "total_steps"),
         (lr_scheduler.CosineAnnealingLR, "T_max"),
@@ -51,6 +54,16 @@ def _simple(value: Any) -> Any:
     if isinstance(value, float):
         return f"{value:.9g}"  # Hosts may round a cosine differently.
     return str(value) if isinstance(value, int | str) else ""
+
+
+def _check_timm(scheduler: Any, by_epoch: bool) -> None:
+    """Its schedulers ignore the steps of the other kind."""
+    name = type(scheduler).__name__
+    if name == "PlateauLRScheduler":
+        raise UsageError(f"timm's {name} cannot be followed; use PyTorch's ReduceLROnPlateau")
+    if getattr(scheduler, "t_in_epochs", by_epoch) != by_epoch:
+        unit = "update" if by_epoch else "epoch"
+        raise UsageError(f'the {name} counts {unit}s; give accrual.join scheduler_step="{unit}"')
 
 
 def _fixed_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -139,10 +152,19 @@ class Schedule:
                     "ChainedScheduler"
                 )
         self._schedulers = schedulers
+        for scheduler in schedulers:
+            _check_timm(scheduler, self.by_epoch)
         self._tracks = [_Track(each, by_optimizer.get(id(each))) for each in optimizers]
-        self._bases = [base_rate(group) for each in optimizers for group in each.param_groups]
+        self._bases = [
+            base_rate(group, id(each) in by_optimizer)
+            for each in optimizers
+            for group in each.param_groups
+        ]
+        self._momenta = [momentum for track in self._tracks for _, momentum in track.at(0, False)]
         self.lengths = [track.length for track in self._tracks if track.length is not None]
-        self.plateau_modes = {s.mode for s in schedulers if isinstance(s, lr_scheduler.ReduceLROnPlateau)}
+        self.plateau_modes = {
+            s.mode for s in schedulers if isinstance(s, lr_scheduler.ReduceLROnPlateau)
+        }
 
     def fingerprint(self) -> Any:
         """Also raises for what cannot be translated."""
@@ -152,16 +174,26 @@ class Schedule:
             values.append([track.at(step, self.by_epoch) for step in range(steps)])
         return _simple([self.by_epoch, self._schedulers, values])
 
-    def rates(self, lease: Lease) -> list[Rates]:
+    def rates(self, lease: Lease, groups: Sequence[Settings]) -> list[Rates]:
+        """`groups` are the job's, which its flags may have changed."""
         step, scores = lease.epoch if self.by_epoch else lease.step, list(lease.plateau_scores)
         values = [
             value
             for track in self._tracks
             for value in (track.after(scores) if track.plateau else track.at(step, self.by_epoch))
         ]
-        if any(lr and not base for (lr, _), base in zip(values, self._bases, strict=True)):
-            raise UsageError("a scheduler raises a rate that was given as 0; give it a rate above 0")
-        return [
-            Rates(lr_factor=lr / base if base else 0, momentum=momentum)
-            for (lr, momentum), base in zip(values, self._bases, strict=True)
-        ]
+        rates = []
+        for (lr, momentum), base, first, group in zip(
+            values, self._bases, self._momenta, groups, strict=True
+        ):
+            if lr and not base:
+                raise UsageError("a scheduler raises a rate that was given as 0; give one above 0")
+            cycles = momentum != first
+            if cycles and first != (group.betas[0] if group.betas else group.momentum):
+                raise UsageError(
+                    "the scheduler sets the momentum, so the job's flags cannot; drop one"
+                )
+            rates.append(
+                Rates(lr_factor=lr / base if base else 0, momentum=momentum if cycles else None)
+            )
+        return rates

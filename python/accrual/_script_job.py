@@ -85,7 +85,9 @@ def _look_up(message: Any, key: str) -> Any:
 def overridden(keys: Mapping[str, Any], job: Job) -> list[str]:
     """What the job has in place of the script's wishes."""
     found = []
-    wishes = [(job, key, key, value) for key, value in keys.items() if not key.startswith("script.")]
+    wishes = [
+        (job, key, key, value) for key, value in keys.items() if not key.startswith("script.")
+    ]
     if "script.groups" in keys and not job.script.groups:
         found.append("its own `optimizer` and `schedule`")
     elif keys.get("script.scheduled") and not job.script.scheduled:

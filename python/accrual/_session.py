@@ -96,6 +96,10 @@ class Session:
     def answer(self, answer: Answer) -> None:
         self.reply(ToAgent(answer=answer))
 
+    def start_again(self) -> None:
+        self._hang_up()
+        raise Lost
+
     def fall_silent(self) -> None:
         """Lets the task expire, in case the session is not closed soon."""
         self.watchdog.close()

@@ -10,7 +10,15 @@ File = str | os.PathLike[str]
 
 CREDENTIALS = [
     f"ACCRUAL_{name}"
-    for name in "TOKEN TOKEN_FILE TLS_CA TLS_CERT TLS_KEY TLS_SERVER_NAME INSECURE".split()
+    for name in [
+        "TOKEN",
+        "TOKEN_FILE",
+        "TLS_CA",
+        "TLS_CERT",
+        "TLS_KEY",
+        "TLS_SERVER_NAME",
+        "INSECURE",
+    ]
 ]
 # An argument beats the variable of its alternative too.
 _ALTERNATIVES = [("SERVER", "SERVER_FILE"), ("TOKEN", "TOKEN_FILE")]
@@ -51,7 +59,9 @@ class Settings:
                 "accrual: overwrite= and resume_from= are for a script that runs alone; this "
                 "job's server goes by its own flags"
             )
-        self.name = name or os.environ.get("ACCRUAL_NAME") or f"{socket.gethostname()}:{os.getpid()}"
+        self.name = (
+            name or os.environ.get("ACCRUAL_NAME") or f"{socket.gethostname()}:{os.getpid()}"
+        )
         # Until a server gives its own limits.
         text = os.environ.get("ACCRUAL_HANG_TIMEOUT") or "180"
         try:

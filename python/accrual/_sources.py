@@ -35,7 +35,9 @@ def updates(
     batch_size = source.keys.get("training.batch_size", batch_size)
     slots = slots or default_slots() or (None if names_server(dict(os.environ)) else 1)
     if source.rows == 0:
-        raise UsageError("a stream's length is not known; choose a number, and give it as max_updates")
+        raise UsageError(
+            "a stream's length is not known; choose a number, and give it as max_updates"
+        )
     if batch_size is None or slots is None:
         missing = "slots" if slots is None else "batch_size"
         raise UsageError(f"the number of updates depends on {missing}=; give it here and to join")

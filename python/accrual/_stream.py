@@ -4,11 +4,14 @@ import collections
 import contextlib
 import functools
 import itertools
+import pickle
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from accrual._data import (
@@ -66,26 +69,41 @@ def _load(transform: Callable[[Any], Any] | None, collate: Collate, rows: list[A
     return collate([transform(row) for row in rows] if transform else rows)
 
 
+def _random_state() -> object:
+    return random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()
+
+
+def _blocks(stream: Stream, shard: int, seed: int, first: int) -> Iterator[tuple[int, list[Any]]]:
+    """From the block that starts at row `first`, each with its start and in its shuffled order."""
+    size = stream.shuffle or _UNSHUFFLED_ROWS
+    rows: Iterator[Any] | None = None
+    for begin in itertools.count(first, size):
+        block_seed = derive_seed(seed, shard, begin)
+        with keeping_random_state():
+            seed_everything(block_seed)
+            before = _random_state() if begin == first > 0 else None
+            rows = rows or iter(stream.read(stream.shards[shard], begin))
+            block = list(itertools.islice(rows, size))
+            drew = before is not None and before != _random_state()
+        if drew:  # It may have drawn for the rows that it skipped, unlike a worker that reads on.
+            yield from (each for each in _blocks(stream, shard, seed, 0) if each[0] >= first)
+            return
+        if stream.shuffle:
+            random.Random(block_seed).shuffle(block)
+        yield begin, block
+        if len(block) < size:
+            return
+
+
 def _read_on(stream: Stream, shards: list[int], seed: int, start: _Place) -> Iterator[Any]:
     """Yields the place and the row of each of a slot's rows."""
     size = stream.shuffle or _UNSHUFFLED_ROWS
     for place in range(start[0], len(shards)):
         skipped = start[1] if place == start[0] else 0
-        rows: Iterator[Any] | None = None
-        for begin in itertools.count(skipped // size * size, size):
-            # What `read` draws must not depend on where this worker began to read.
-            block_seed = derive_seed(seed, shards[place], begin)
-            with keeping_random_state():
-                seed_everything(block_seed)
-                rows = rows or iter(stream.read(stream.shards[shards[place]], begin))
-                block = list(itertools.islice(rows, size))
-            if stream.shuffle:
-                random.Random(block_seed).shuffle(block)
+        for begin, block in _blocks(stream, shards[place], seed, skipped // size * size):
             for offset, row in enumerate(block, begin):
                 if offset >= skipped:
                     yield (place, offset), row
-            if len(block) < size:
-                break
 
 
 @dataclass
@@ -149,7 +167,9 @@ class StreamSource(Source):
         if batch.end:
             self.cursor = Cursor(shard=batch.end[0], rows=batch.end[1])
         if batch.rows:
-            yield Loaded(self._pool.get(tasks[0], tasks[1:], job.training.slots), len(batch.rows), True)
+            yield Loaded(
+                self._pool.get(tasks[0], tasks[1:], job.training.slots), len(batch.rows), True
+            )
 
     def _count(self, name: str) -> int:
         return 0

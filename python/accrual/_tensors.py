@@ -66,9 +66,16 @@ class Entry:
     dtype: torch.dtype
     # It takes gradients, but is in none of the script's optimizers.
     left_out: bool
+    # The attributes that lead from a tensor subclass, such as a quantised one, to this part of it.
+    inner: tuple[str, ...] = ()
 
     @property
     def tensor(self) -> Tensor:
+        return (
+            functools.reduce(getattr, self.inner, self._member()) if self.inner else self._member()
+        )
+
+    def _member(self) -> Tensor:
         for members in self.owner._parameters, self.owner._buffers:  # Far quicker than getattr.
             if self.attribute in members and (found := members[self.attribute]) is not None:
                 return found
@@ -144,6 +151,21 @@ def _locate(model: nn.Module) -> list[tuple[list[str], nn.Module, str]]:
     ]
 
 
+def _owners(model: nn.Module) -> dict[tuple[str, ...], nn.Module]:
+    return {tuple(names): owner for names, owner, _ in _locate(model)}
+
+
+def _parts_of(tensor: Tensor) -> list[tuple[str, ...]]:
+    if tensor.requires_grad or not hasattr(tensor, "__tensor_flatten__"):
+        return [()]
+    names = tensor.__tensor_flatten__()[0]
+    return [(name, *rest) for name in names for rest in _parts_of(getattr(tensor, name))]
+
+
+def _locate_parts(model: nn.Module) -> list[tuple[list[str], nn.Module, str, tuple[str, ...]]]:
+    return [(*place, part) for place in _locate(model) for part in _parts_of(getattr(*place[1:]))]
+
+
 def _members(modules: list[nn.Module]) -> list[object]:
     """While these stay the same objects, _locate finds the same. This is far quicker."""
     return [
@@ -157,8 +179,9 @@ def _members(modules: list[nn.Module]) -> list[object]:
 def _find_entries(model: nn.Module, groups: Groups | None) -> list[Entry]:
     entries = []
     starts: dict[tuple[torch.device, int], str] = {}
-    for names, module, attribute in _locate(model):
-        tensor = getattr(module, attribute)
+    for outer_names, module, attribute, inner in _locate_parts(model):
+        names = [".".join([name, *inner]) for name in outer_names]
+        tensor = functools.reduce(getattr, inner, getattr(module, attribute))
         is_parameter = attribute in module._parameters
         group = 0 if groups is None else groups.by_parameter.get(id(tensor))
         trained = is_parameter and tensor.requires_grad and group is not None
@@ -175,7 +198,9 @@ def _find_entries(model: nn.Module, groups: Groups | None) -> list[Entry]:
         if spec.kind == Parameter.WORDS:
             count = math.ceil(count * tensor.element_size() / 2)
         left_out = tensor.requires_grad and group is None
-        entries.append(Entry(spec, module, attribute, count, tensor.shape, tensor.dtype, left_out))
+        entries.append(
+            Entry(spec, module, attribute, count, tensor.shape, tensor.dtype, left_out, inner)
+        )
     return entries
 
 
@@ -196,6 +221,7 @@ class Tensors:
                     f"the optimizer has a parameter of shape {list(parameter.shape)} that is not "
                     "the model's; make it one, as by joining an nn.ModuleList of both"
                 )
+        self._owners = _owners(self.model)
         self._modules = list(self.model.modules())
         self._members = _members(self._modules)
         if not any(entry.trained for entry in self.entries):
@@ -213,8 +239,8 @@ class Tensors:
         """That the model still consists of these tensors."""
         members = _members(self._modules)
         if len(members) != len(self._members) or any(map(operator.is_not, members, self._members)):
-            before = {(e.spec.name, *e.spec.aliases): e.owner for e in self.entries}
-            now = {tuple(names): owner for names, owner, _ in _locate(self.model)}
+            before = self._owners
+            now = _owners(self.model)
             for names in now | before:
                 if now.get(names) is not before.get(names):
                     raise UsageError(

@@ -218,9 +218,7 @@ def watching_start(hang_seconds: float) -> Iterator[Callable[[], None]]:
 
     def tell(stall: Stall) -> None:
         if stall.stack:
-            _sentinel.say(
-                f"this worker has stalled before it joined. It is at:\n{stall.stack}"
-            )
+            _sentinel.say(f"this worker has stalled before it joined. It is at:\n{stall.stack}")
 
     warn_seconds = min(_START_WARN_SECONDS, hang_seconds / 2 or _START_WARN_SECONDS)
     with (

@@ -20,7 +20,8 @@ double StoredCount(const v1::Parameter& tensor);
 // result does not depend on their order.
 absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const v1::Job& job);
 
-// Both graphs are from LayOut, and may differ in what they keep as constants. The error lists the differences.
+// Both graphs are from LayOut, and may differ in what they keep as constants. The error lists the
+// differences.
 absl::Status CheckSameTensors(const v1::Graph& theirs, const v1::Graph& expected,
                               bool compare_frozen);
 

@@ -7,6 +7,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/job.h"
+#include "server/checkpoint/file.h"
 #include "server/output/run_folder.h"
 #include "server/schedule/plan.h"
 
@@ -28,8 +29,9 @@ absl::Status CheckSameData(std::string_view key, const v1::DataInfo& theirs,
 absl::Status CheckSameDataset(std::string_view what, const v1::DataInfo& theirs,
                               const v1::DataInfo& expected) {
   if (theirs.shards() != expected.shards()) {
-    return BadInput("its ", what, " is a stream of ", theirs.shards(), " shard(s), and the run's of ",
-                    expected.shards(), "; give every worker the same, or use --overwrite");
+    return BadInput("its ", what, " is a stream of ", theirs.shards(),
+                    " shard(s), and the run's of ", expected.shards(),
+                    "; give every worker the same, or use --overwrite");
   }
   if (theirs.rows() == expected.rows() && theirs.fingerprint() == expected.fingerprint()) {
     if (!theirs.has_sample() || !expected.has_sample() || theirs.sample() == expected.sample()) {
@@ -50,10 +52,10 @@ absl::Status CheckSameDataset(std::string_view what, const v1::DataInfo& theirs,
 absl::Status CheckRows(const v1::Job& job, int64_t rows) {
   const v1::Training& training = job.training();
   if (rows < 0 || rows > UINT32_MAX) return BadInput("its number of rows is out of range");
-  if (rows == 0 && (!SumsRounds(job) || training.reduction() != v1::Training::MEAN ||
-                    job.has_local_optimizer() || job.data().drop_last() ||
-                    job.schedule().type() != v1::Schedule::CONSTANT ||
-                    job.schedule().warmup_epochs() > 0)) {
+  if (rows == 0 &&
+      (!SumsRounds(job) || training.reduction() != v1::Training::MEAN ||
+       job.has_local_optimizer() || job.data().drop_last() ||
+       job.schedule().type() != v1::Schedule::CONSTANT || job.schedule().warmup_epochs() > 0)) {
     return BadInput("a stream needs bsp, `accrue: true` and `reduction: mean`, without local ",
                     "passes or drop_last, and a scheduler in place of the job's `schedule`, which ",
                     "counts epochs of a known length; change the job");
@@ -88,6 +90,12 @@ absl::Status AdmitExternal(const v1::Job& job, const v1::Ready& ready, v1::Recor
 
 }  // namespace
 
+absl::Status LostState() {
+  return absl::FailedPreconditionError(
+      "it has worked on a run that this server does not hold, so the server has lost its state or "
+      "serves another job; restart the server on that run's --out folder, or restart the worker");
+}
+
 absl::Status CheckKind(const v1::Job& job, const v1::Hello& hello) {
   if (hello.external() == IsExternal(job)) return absl::OkStatus();
   if (hello.external()) {
@@ -113,10 +121,11 @@ absl::Status CheckScript(const v1::Job& job, const v1::ScriptJob& script) {
   const std::string size = absl::StrCat(" with ", plan.slots(), " slot(s); ");
   for (const int64_t updates : script.schedule_updates()) {
     if (plan.steps() == 0 || updates == plan.steps()) continue;
-    return BadInput("its scheduler is made for ", FormatCount(updates), " updates, and the job has ",
-                    FormatCount(plan.steps()), size,
-                    "build it with accrual.updates(loader, epochs=, slots=), and give accrual.join ",
-                    "the same. For one that steps once an epoch, add scheduler_step=\"epoch\"");
+    return BadInput(
+        "its scheduler is made for ", FormatCount(updates), " updates, and the job has ",
+        FormatCount(plan.steps()), size,
+        "build it with accrual.updates(loader, epochs=, slots=), and give accrual.join ",
+        "the same. For one that steps once an epoch, add scheduler_step=\"epoch\"");
   }
   for (const int64_t epochs : script.schedule_epochs()) {
     if (plan.epochs() == 0 || epochs == plan.epochs()) continue;
@@ -130,14 +139,16 @@ absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready) {
   const bool validates = IsExternal(job) ? ready.has_validation() : Validates(job);
   const auto plausible = [](int64_t rows) { return rows > 0 && rows <= UINT32_MAX; };
   const bool stream = IsExternal(job) && ready.train().shards() > 0 && ready.train().rows() == 0;
-  if (ready.lanes() < 1 || ready.platforms().empty() || !(stream || plausible(ready.train().rows())) ||
+  if (ready.lanes() < 1 || ready.platforms().empty() ||
+      !(stream || plausible(ready.train().rows())) ||
       (validates ? !plausible(ready.validation().rows()) : ready.has_validation())) {
     return absl::FailedPreconditionError(
         "Ready needs a lane, a platform, and rows for each of the job's splits");
   }
   if (!validates && NeedsValidation(job)) {
-    return BadInput("the job has `best`, training.validate_every or ReduceLROnPlateau, and the ",
-                    "program nothing to validate on; give accrual.join a `validation` and a `validate`");
+    return BadInput(
+        "the job has `best`, training.validate_every or ReduceLROnPlateau, and the ",
+        "program nothing to validate on; give accrual.join a `validation` and a `validate`");
   }
   return CheckRows(job, ready.train().rows());
 }
@@ -147,6 +158,8 @@ absl::Status CheckOffer(const v1::Job& job, int shards, const v1::Report::Offer&
     return BadInput("it is shard ", offer.index(), " of ", offer.count(), ", and the job has ",
                     shards, " shard(s); give every server the same --peers");
   }
+  if (offer.format() != kCheckpointFormat)
+    return BadInput("it is of another release than shard 0; upgrade all servers together");
   if (!offer.has_job()) return absl::OkStatus();
   // A follower stays up while shard 0 is restarted with more epochs.
   const std::vector<std::string> differences = ResumeDifferences(offer.job(), job);

@@ -9,6 +9,9 @@
 
 namespace accrual {
 
+// For a worker that has worked on another run.
+absl::Status LostState();
+
 // Whether it is the kind of worker that the job needs.
 absl::Status CheckKind(const v1::Job& job, const v1::Hello& hello);
 absl::Status CheckScript(const v1::Job& job, const v1::ScriptJob& script);

@@ -31,8 +31,8 @@ Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, Lead
       store_(runtime, 0, options_.shards),
       hangs_(workers_, options_.hang_timeout),
       followers_(options_.shards),
-      sessions_({job_, graph_, constants_, shards_, options_.start_from, workers_, hangs_, followers_,
-                 options_.lease_seconds,
+      sessions_({job_, graph_, constants_, shards_, options_.start_from, workers_, hangs_,
+                 followers_, options_.lease_seconds,
                  options_.start_from
                      ? kPreprocessingVersion
                      : PreprocessingVersion(runtime.disk).value_or(kPreprocessingVersion)}),
@@ -74,7 +74,8 @@ void Leader::HandleAfterEnd(const Event& event) {
   if (late == nullptr) return;
   if (peer_outcome_.ok() && late->message.hello().external()) {
     const absl::Status refusal = CheckKind(job_, late->message.hello());
-    return refusal.ok() ? SendModel(*late->stream, /*has_constants=*/false) : late->stream->Close(refusal);
+    return refusal.ok() ? SendModel(*late->stream, /*has_constants=*/false)
+                        : late->stream->Close(refusal);
   }
   late->stream->Close(peer_outcome_);
 }
@@ -252,8 +253,8 @@ absl::Status Leader::Resume(int64_t incarnation) {
   std::vector<CheckpointId> kept = recovery->kept;
   rounds_.reset();
   rounds_ = std::make_unique<RoundLoop>(
-      RoundLoop::Context{job_, graph_, constants_.view, runtime_, store_, workers_, followers_, options_.watchers,
-                         hangs_},
+      RoundLoop::Context{job_, graph_, constants_.view, runtime_, store_, workers_, followers_,
+                         options_.watchers, hangs_},
       Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_), shards_,
       std::move(kept));
   launched_ = false;
@@ -277,8 +278,9 @@ absl::Status Leader::Launch() {
 }
 
 absl::Status Leader::Train() {
-  if (!started_ && (rounds_->version() > 0 ||
-                    (IsExternal(job_) ? rounds_->scripts() : rounds_->workers()) >= options_.min_workers)) {
+  if (!started_ &&
+      (rounds_->version() > 0 ||
+       (IsExternal(job_) ? rounds_->scripts() : rounds_->workers()) >= options_.min_workers)) {
     started_ = true;
     if (options_.on_started) options_.on_started();
   }
@@ -342,7 +344,8 @@ void Leader::End(absl::Status outcome) {
   }
   outcome_ = outcome;
   if (outcome.ok() && IsExternal(job_)) {
-    for (const auto& [id, peer] : workers_.peers()) SendModel(*peer.stream, peer.streams > 0 && !constants_.view.empty());
+    for (const auto& [id, peer] : workers_.peers())
+      SendModel(*peer.stream, peer.streams > 0 && !constants_.view.empty());
   }
   workers_.RemoveAll(peer_outcome_);
   followers_.RemoveAll(peer_outcome_);
@@ -353,8 +356,9 @@ void Leader::End(absl::Status outcome) {
 void Leader::SendModel(PeerStream& stream, bool has_constants) {
   if (!receiving_model_.insert(&stream).second) return;
   const bool best = job_.best().restore() && runtime_.disk.Has(kBestModelFile);
-  const absl::StatusOr<Bytes> file =
-      runtime_.disk.Read(best ? kBestModelFile : has_constants ? kTrainedFile : kModelFile);
+  const absl::StatusOr<Bytes> file = runtime_.disk.Read(best            ? kBestModelFile
+                                                        : has_constants ? kTrainedFile
+                                                                        : kModelFile);
   if (!file.ok()) return stream.Close(absl::AbortedError(file.status().message()));
   constexpr size_t kPieceBytes = kChunkElements * sizeof(float);
   for (size_t offset = 0; offset < file->view.size(); offset += kPieceBytes) {

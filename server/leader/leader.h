@@ -30,8 +30,8 @@ struct LeaderOptions {
   // resumed. Without buffers, the first worker is asked for the weights.
   std::optional<Checkpoint> start_from = {};
   Bytes start_constants = {};  // Those of its graph.
-  uint64_t new_run = 1;    // Its id; not 0.
-  bool overwrite = false;  // It may replace a run that the followers hold.
+  uint64_t new_run = 1;        // Its id; not 0.
+  bool overwrite = false;      // It may replace a run that the followers hold.
   // The folder's run has finished, and the leader only tells that to peers that connect.
   bool finished = false;
 

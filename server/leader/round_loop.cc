@@ -355,16 +355,21 @@ v1::Lease RoundLoop::LeaseFor(const Grant& grant) const {
   const bool train = grant.kind == v1::Lease::TRAIN;
   const v1::Position& position = shards_.own().position();
   lease.set_epoch(train ? plan_.EpochOf(grant.round) : writer_.record().epochs_ended());
-  lease.set_step(StepOf(train ? grant.round : scheduler_.slowest_round()));
+  // Where a round makes several updates, training.max_updates can leave some slots further on.
+  const int64_t step = StepOf(train ? grant.round : scheduler_.slowest_round());
+  lease.set_step(plan_.steps() > 0 ? std::min(step, plan_.steps() - 1) : step);
   lease.set_steps(plan_.steps());
   const auto examples = static_cast<double>(position.examples());
-  lease.set_lr(context_.job.optimizer().lr() *
-               plan_.LrFactor(examples, examples + static_cast<double>(plan_.ExamplesIn(grant.round))));
+  lease.set_lr(
+      context_.job.optimizer().lr() *
+      plan_.LrFactor(examples, examples + static_cast<double>(plan_.ExamplesIn(grant.round))));
   lease.set_loss_scale(position.loss_scale());
   *lease.mutable_plateau_scores() = writer_.record().plateau_scores();
   if (!train || !plan_.stream()) return lease;
   const auto ended = std::ranges::count_if(position.cursors(), &v1::Cursor::ended);
+  const auto reading = std::ranges::find(position.cursors(), false, &v1::Cursor::ended);
   for (v1::Assignment& assignment : *lease.mutable_assignments()) {
+    assignment.set_first_reading_slot(static_cast<int>(reading - position.cursors().begin()));
     *assignment.mutable_cursor() =
         position.cursors().empty() ? v1::Cursor() : position.cursors(assignment.slot());
     assignment.set_reading_slots(plan_.slots() - static_cast<int>(ended));

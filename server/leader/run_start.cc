@@ -27,9 +27,9 @@ int64_t SlowestRound(const v1::Position& position) {
 bool SameRounds(const v1::Job& a, const v1::Job& b) {
   const auto keys = [](const v1::Job& job) {
     const v1::Training& training = job.training();
-    return std::tuple(job.seed(), job.data().partition(), job.data().shuffle(), job.data().drop_last(), training.slots(),
-                      training.batch_size(), training.push_every(), training.consistency(),
-                      training.max_staleness());
+    return std::tuple(job.seed(), job.data().partition(), job.data().shuffle(),
+                      job.data().drop_last(), training.slots(), training.batch_size(),
+                      training.push_every(), training.consistency(), training.max_staleness());
   };
   return keys(a) == keys(b);
 }
@@ -172,11 +172,12 @@ void NoteRaisedEpochs(const v1::Job& job, v1::Manifest& manifest) {
   if (!Extends(job, manifest.job())) return;
   const bool epochs = MaxEpochs(job) > MaxEpochs(manifest.job());
   const std::string_view key = epochs ? "training.epochs" : "training.max_updates";
-  const int64_t before = epochs ? MaxEpochs(manifest.job()) : manifest.job().training().max_updates();
+  const int64_t before =
+      epochs ? MaxEpochs(manifest.job()) : manifest.job().training().max_updates();
   const int64_t after = epochs ? MaxEpochs(job) : job.training().max_updates();
   if (job.schedule().type() != v1::Schedule::COSINE || manifest.position().version() == 0) {
-    return spdlog::info("{} rises from {} to {}; the schedule goes on as it was", key,
-                        before, after);
+    return spdlog::info("{} rises from {} to {}; the schedule goes on as it was", key, before,
+                        after);
   }
   const auto rate = [&](const v1::Job& of) {
     const auto at = static_cast<double>(manifest.position().examples());

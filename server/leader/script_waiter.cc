@@ -4,6 +4,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "server/checkpoint/file.h"
 #include "server/leader/join_checks.h"
 #include "server/output/run_folder.h"
 #include "server/shard/worker_table.h"
@@ -41,15 +42,29 @@ absl::Status ScriptWaiter::Complete(const v1::Hello& hello) {
   RETURN_IF_ERROR(CheckKind(job_.job, hello));
   const std::string& text = hello.script().job();
   ASSIGN_OR_RETURN(JobFile whole, CompleteJob(job_, text.empty() ? "model: external" : text));
+  // A worker that does not fit the folder's run must not end the server, nor set its job.
+  const std::unique_ptr<Disk> disk = options_.open_folder(whole.job, hello.script().out());
+  ASSIGN_OR_RETURN(const std::optional<StoredRun> stored,
+                   options_.overwrite ? std::optional<StoredRun>() : FindStoredRun(*disk));
+  // A run that had no weights to keep counts as none.
+  if (hello.run() != 0 && (options_.overwrite || !disk->Has(kCheckpointFolder))) return LostState();
   v1::Job planned = whole.job;
+  std::string advice;
   if (!planned.training().has_slots()) {
-    if (!options_.default_slots) {
+    if (!stored && !options_.default_slots) {
       return BadInput("the job has no training.slots; give accrual.join `slots=`, the most ",
                       "devices that the job should use, or the server --set training.slots=N");
     }
-    planned.mutable_training()->set_slots(*options_.default_slots);
+    const int slots = stored ? stored->job.training().slots() : *options_.default_slots;
+    planned.mutable_training()->set_slots(slots);
+    if (slots != options_.default_slots.value_or(slots)) {
+      advice =
+          absl::StrCat(". The run has ", slots, " slot(s), so give accrual.updates slots=", slots);
+    }
   }
-  RETURN_IF_ERROR(CheckScript(planned, hello.script()));
+  absl::Status fit = CheckScript(planned, hello.script());
+  if (stored) fit.Update(CheckSameJob(*disk, stored->job, planned));
+  if (!fit.ok()) return BadInput(fit.message(), advice);
   for (const std::string& warning : whole.warnings) spdlog::warn("{}", Printable(warning));
   job_ = std::move(whole);
   out_ = hello.script().out();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,13 +16,16 @@ class ScriptWaiter : public StateMachine {
  public:
   struct Options {
     std::optional<int> default_slots;
+    // The folder of a job, given its script's `out`.
+    std::function<std::unique_ptr<Disk>(const v1::Job&, const std::string& out)> open_folder;
+    bool overwrite = false;
     std::optional<double> worker_timeout;
     int shards = 1;
   };
 
   // `job` must outlive it. It is complete once the outcome is OK.
-  ScriptWaiter(JobFile& job, Clock clock, const Options& options)
-      : job_(job), clock_(std::move(clock)), options_(options), began_at_(clock_()) {}
+  ScriptWaiter(JobFile& job, Clock clock, Options options)
+      : job_(job), clock_(std::move(clock)), options_(std::move(options)), began_at_(clock_()) {}
 
   void Handle(Event event) override;
   const std::optional<absl::Status>& outcome() const override { return outcome_; }

@@ -24,12 +24,6 @@ namespace {
 constexpr size_t kMaxNameBytes = 200;
 constexpr size_t kMaxReasonBytes = 2000;
 
-absl::Status LostState() {
-  return Violation(
-      "it has worked on a run that this server does not hold, so the server has lost its state or "
-      "serves another job; restart the server on that run's --out folder, or restart the worker");
-}
-
 }  // namespace
 
 absl::StatusOr<WorkerId> WorkerSessions::Welcome(const std::shared_ptr<PeerStream>& stream,
@@ -46,6 +40,7 @@ absl::StatusOr<WorkerId> WorkerSessions::Welcome(const std::shared_ptr<PeerStrea
   if (!IsExternal(context_.job)) *message.mutable_welcome()->mutable_graph() = context_.graph;
   message.mutable_welcome()->set_lease_seconds(context_.lease_seconds);
   message.mutable_welcome()->set_preprocessing_version(context_.preprocessing_version);
+  message.mutable_welcome()->set_runs_scripts(true);
   stream->Send(std::move(message), {});
   return id;
 }
@@ -85,8 +80,9 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
 absl::Status WorkerSessions::OnWrittenConstants(const v1::ClientMessage& message) {
   const std::set<std::string> names(message.written_constants().begin(),
                                     message.written_constants().end());
-  const auto known = std::ranges::count_if(
-      context_.graph.constants(), [&](const auto& tensor) { return names.contains(tensor.name()); });
+  const auto known = std::ranges::count_if(context_.graph.constants(), [&](const auto& tensor) {
+    return names.contains(tensor.name());
+  });
   if (rounds_ == nullptr || known != std::ssize(names))
     return Violation("it wrote to a constant that the model does not have");
   rounds_->OnWrittenConstants(names);
@@ -138,7 +134,8 @@ absl::Status WorkerSessions::Seat(WorkerId id, WorkerTable::Peer& peer) {
 void WorkerSessions::SendConstants(const WorkerTable::Peer& peer) const {
   constexpr size_t kPieceBytes = kChunkElements * sizeof(float);
   std::map<std::string, std::string> hashes;
-  for (const v1::Parameter& own : peer.graph.constants()) hashes[own.name()] = own.content().sha256();
+  for (const v1::Parameter& own : peer.graph.constants())
+    hashes[own.name()] = own.content().sha256();
   for (const v1::Parameter& constant : context_.graph.constants()) {
     if (hashes[constant.name()] == constant.content().sha256()) continue;
     const std::string_view bytes = BytesOf(constant, context_.constants.view);

@@ -27,8 +27,13 @@ uint64_t ChecksumOf(const Disk& disk, std::string_view name) {
 
 }  // namespace
 
-BestFile::BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed, std::string_view constants)
-    : disk_(disk), graph_(graph), constants_(constants), written_(checkpointed), begun_(checkpointed) {
+BestFile::BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed,
+                   std::string_view constants)
+    : disk_(disk),
+      graph_(graph),
+      constants_(constants),
+      written_(checkpointed),
+      begun_(checkpointed) {
   const std::string kept = KeptName(checkpointed);
   if (checkpointed != 0 &&
       (ChecksumOf(disk, kBestModelFile) == checkpointed ||

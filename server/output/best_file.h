@@ -18,7 +18,8 @@ class BestFile {
  public:
   // Returns to the file that the resumed checkpoint names, if that is still there. The references
   // must outlive it.
-  BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed, std::string_view constants = {});
+  BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed,
+           std::string_view constants = {});
 
   // 0 while the best weights are not on the disk.
   uint64_t checksum() const { return unsaved_ ? 0 : current_; }

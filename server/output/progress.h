@@ -8,7 +8,7 @@ namespace accrual {
 // Where a job stands, for a person who watches it.
 struct Progress {
   int epoch = 1;
-  int epochs = 1;  // 0 if that is not known.
+  int epochs = 1;       // 0 if that is not known.
   double fraction = 0;  // Of the whole job.
   double loss = 0;
   double examples_per_second = 0;

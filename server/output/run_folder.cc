@@ -151,8 +151,8 @@ absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job
 }
 
 absl::Status ClearFolder(Disk& disk) {
-  for (const std::string_view file :
-       {kSummaryFile, kModelFile, kBestModelFile, kTrainedFile, kEmaFile, kMetricsFile, kModelInfoFile}) {
+  for (const std::string_view file : {kSummaryFile, kModelFile, kBestModelFile, kTrainedFile,
+                                      kEmaFile, kMetricsFile, kModelInfoFile}) {
     RETURN_IF_ERROR(disk.Remove(file));
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));

@@ -37,8 +37,9 @@ void AppendMetrics(const v1::Score& score, std::string_view except, std::string&
 
 }  // namespace
 
-RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants, const Plan& plan,
-                     const v1::Position& position, v1::Record record, const Watchers& watchers)
+RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants,
+                     const Plan& plan, const v1::Position& position, v1::Record record,
+                     const Watchers& watchers)
     : disk_(runtime.disk),
       clock_(runtime.clock),
       graph_(graph),
@@ -120,7 +121,9 @@ void RunWriter::Trained(int64_t round, const v1::Score& score) {
   AddScore(score, since_last_line_);
   // A running mean over about a twentieth of an epoch.
   const double weight =
-      plan_.stream() ? 0.05 : 20 * Ratio(score.examples(), static_cast<double>(plan_.examples_per_epoch()));
+      plan_.stream()
+          ? 0.05
+          : 20 * Ratio(score.examples(), static_cast<double>(plan_.examples_per_epoch()));
   if (const double loss = Loss(score); !std::isnan(loss)) {
     recent_loss_ = std::lerp(recent_loss_.value_or(loss), loss, std::min(weight, 1.0));
   }
@@ -143,23 +146,24 @@ void RunWriter::AppendProgress() {
 // By the limit that is nearest. A stream's epoch counts only once it has ended.
 double RunWriter::Fraction() const {
   const v1::Job& job = plan_.job();
-  const double epochs = plan_.stream() ? static_cast<double>(record_.epochs_ended())
-                                       : Ratio(position_.examples(),
-                                               static_cast<double>(plan_.examples_per_epoch()));
-  const double updates = Ratio(position_.version(), static_cast<double>(job.training().max_updates()));
+  const double epochs =
+      plan_.stream() ? static_cast<double>(record_.epochs_ended())
+                     : Ratio(position_.examples(), static_cast<double>(plan_.examples_per_epoch()));
+  const double updates =
+      Ratio(position_.version(), static_cast<double>(job.training().max_updates()));
   return std::min(1.0, std::max(epochs / MaxEpochs(job), updates));
 }
 
 void RunWriter::ReportProgress() {
   if (!on_progress_) return;
   const double done = Fraction() - fraction_before_;
-  on_progress_(
-      {.epoch = static_cast<int>(record_.epochs_ended()) + 1,
-       .epochs = plan_.epochs(),
-       .fraction = Fraction(),
-       .loss = recent_loss_.value_or(0),
-       .examples_per_second = ExamplesPerSecond(),
-       .seconds_left = done > 0 ? (clock_() - began_at_.value_or(0)) * (1 - Fraction()) / done : 0});
+  on_progress_({.epoch = static_cast<int>(record_.epochs_ended()) + 1,
+                .epochs = plan_.epochs(),
+                .fraction = Fraction(),
+                .loss = recent_loss_.value_or(0),
+                .examples_per_second = ExamplesPerSecond(),
+                .seconds_left =
+                    done > 0 ? (clock_() - began_at_.value_or(0)) * (1 - Fraction()) / done : 0});
 }
 
 // Returns the start of its line in the log.

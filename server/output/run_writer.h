@@ -35,8 +35,9 @@ class RunWriter {
   };
 
   // The references must outlive the writer, which sees `position` change.
-  RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants, const Plan& plan,
-            const v1::Position& position, v1::Record record, const Watchers& watchers);
+  RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants,
+            const Plan& plan, const v1::Position& position, v1::Record record,
+            const Watchers& watchers);
 
   v1::Record& record() { return record_; }
   const v1::Record& record() const { return record_; }

@@ -169,7 +169,7 @@ class Stream : public StreamReactor, public PeerStream {
 
   void OnWriteDone(bool ok) override {
     const std::lock_guard lock(mutex_);
-    if (writing_ && writing_->has_weights()) moved_ = true;
+    if (writing_ && (writing_->has_weights() || writing_->has_constant())) moved_ = true;
     writing_.reset();
     outgoing_.Clear();
     if (!ok) {

@@ -67,8 +67,8 @@ int64_t Plan::NextRound(int64_t round, int slot) const {
 
 bool Plan::IsOneMean(int64_t round) const {
   const v1::Training& training = job_.training();
-  return SumsRounds(job_) && training.reduction() == v1::Training::MEAN && !job_.has_local_optimizer() &&
-         SlotsIn(round) > 1;
+  return SumsRounds(job_) && training.reduction() == v1::Training::MEAN &&
+         !job_.has_local_optimizer() && SlotsIn(round) > 1;
 }
 
 double Plan::LrFactor(double from, double to) const {

@@ -365,7 +365,8 @@ std::vector<int> Scheduler::SlotsOf(WorkerId worker) const {
 Grant Scheduler::Lease(Grant grant) {
   for (Unit& unit : UnitsOf(grant)) {
     if (unit.holders++ == 0 && grant.kind == v1::Lease::TRAIN) ++slots_held_;
-    grant.seeks |= plan_.stream() && grant.kind == v1::Lease::TRAIN && unit.last_holder != grant.worker;
+    grant.seeks |=
+        plan_.stream() && grant.kind == v1::Lease::TRAIN && unit.last_holder != grant.worker;
     unit.last_holder = grant.worker;
   }
   Worker& worker = workers_.at(grant.worker);

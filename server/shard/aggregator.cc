@@ -38,7 +38,10 @@ void Aggregator::AddToRound(Contribution contribution) {
   }
   const int slots = plan_.SlotsIn(contribution.round);
   if (!round_) {
-    round_ = {SumTree<HostBuffer>(slots), contribution.unused, {}, std::vector<double>(slots),
+    round_ = {SumTree<HostBuffer>(slots),
+              contribution.unused,
+              {},
+              std::vector<double>(slots),
               std::vector<v1::Cursor>(plan_.stream() ? slots : 0)};
   }
   Round& round = *round_;

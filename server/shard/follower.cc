@@ -81,6 +81,7 @@ void Follower::OnLeaderConnected(std::shared_ptr<Connection> leader) {
   message.mutable_hello()->set_protocol_version(v1::PROTOCOL_VERSION);
   v1::Report::Offer& offer = *message.mutable_report()->mutable_offer();
   offer = offer_;
+  offer.set_format(kCheckpointFormat);
   *offer.mutable_holdings() = *std::move(holdings);
   leader_->Send(std::move(message));
 }

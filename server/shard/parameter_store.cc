@@ -29,7 +29,9 @@ bool MomentumPerSlot(const v1::Job& job) {
 }
 
 int BuffersOf(const Plan& plan, StateKind kind) {
-  const auto keeps = [&](const v1::Optimizer& group) { return InitialState(group, kind).has_value(); };
+  const auto keeps = [&](const v1::Optimizer& group) {
+    return InitialState(group, kind).has_value();
+  };
   if (std::ranges::none_of(GroupsOf(plan.job()), keeps)) return 0;
   return MomentumPerSlot(plan.job()) ? plan.SlotsIn(0) : 1;
 }

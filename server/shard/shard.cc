@@ -64,7 +64,8 @@ bool Shard::ScaleTrained(float factor, const HostBuffer& part) {
     threads_.Run((end - begin + kPieceElements - 1) / kPieceElements, [&](size_t index) {
       const size_t from = begin + index * kPieceElements;
       float* values = part.data() + from;
-      if (!ScaleFloats(factor, values, values, std::min(kPieceElements, end - from))) finite = false;
+      if (!ScaleFloats(factor, values, values, std::min(kPieceElements, end - from)))
+        finite = false;
     });
   }
   return finite;

@@ -5,10 +5,9 @@
 #include <algorithm>
 
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/base/version.h"
 #include "server/event.h"
-
-#include "common/base/text.h"
 
 namespace accrual {
 
@@ -60,7 +59,8 @@ absl::Status CheckProtocol(const v1::Hello& hello) {
 }
 
 absl::Status NoWorkerFor(double seconds) {
-  return absl::DeadlineExceededError(absl::StrCat("there was no worker for ", FormatDuration(seconds),
+  return absl::DeadlineExceededError(absl::StrCat("there was no worker for ",
+                                                  FormatDuration(seconds),
                                                   "; start some, or raise --worker-timeout"));
 }
 

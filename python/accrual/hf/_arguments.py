@@ -28,6 +28,15 @@ _MOOT = """
     ddp_find_unused_parameters ddp_bucket_cap_mb ddp_static_graph accelerator_config fsdp_config
     hub_token hub_private_repo hub_model_id hub_revision resume_from_checkpoint
 """
+# Those that transformers adds by itself, for what the job and its server do too.
+_OWN_CALLBACKS = [
+    "DefaultFlowCallback",
+    "PrinterCallback",
+    "ProgressCallback",
+    "NotebookProgressCallback",
+    "TensorBoardCallback",
+    "JITCheckpointCallback",
+]
 
 
 def _unfit(args: TrainingArguments) -> Iterator[str]:
@@ -42,18 +51,28 @@ def _unfit(args: TrainingArguments) -> Iterator[str]:
                 yield f"{field.name}={value!r}"
     if getattr(args, "train_sampling_strategy", "random") not in ("random", "sequential"):
         yield f"train_sampling_strategy={args.train_sampling_strategy!r}"
+    if getattr(args.accelerator_config, "split_batches", False):
+        yield "split_batches"
     if args.world_size > 1:
         yield "a launcher such as torchrun or accelerate"
 
 
-def unfit_arguments(args: TrainingArguments, callbacks: list[Any]) -> list[str]:
+def unfit_arguments(args: TrainingArguments) -> list[str]:
     """The names of those that cannot be honoured."""
-    unfit = list(_unfit(args))
+    return list(_unfit(args))
+
+
+def unfit_callbacks(callbacks: list[Any]) -> list[str]:
+    """A worker sees only some of the steps, and some twice, so none is called in training."""
+    unfit = []
     for callback in callbacks:
-        if type(callback) is not EarlyStoppingCallback:
-            unfit.append(f"the callback {getattr(callback, '__name__', type(callback).__name__)}")
-        elif callback.early_stopping_threshold:
-            unfit.append("early_stopping_threshold")
+        name = type(callback).__name__
+        if type(callback) is EarlyStoppingCallback:
+            unfit += ["early_stopping_threshold"] if callback.early_stopping_threshold else []
+        elif name not in _OWN_CALLBACKS or not type(callback).__module__.startswith(
+            "transformers."
+        ):
+            unfit.append(f"the callback {name}")
     return unfit
 
 
@@ -62,13 +81,18 @@ def _steps(value: float | None, total: int) -> int | None:
     return max(1, -int(-value * total // 1)) if value and value < 1 else int(value or 0) or None
 
 
-def job_keys(args: TrainingArguments, callbacks: list[Any], updates: int) -> dict[str, Any]:
+def job_keys(
+    args: TrainingArguments, callbacks: list[Any], updates: int, per_epoch: int | None
+) -> dict[str, Any]:
     """Those beside the optimizer's and the loader's."""
     keys: dict[str, Any] = {"checkpoint.keep": args.save_total_limit or None}
     if args.run_name and args.run_name != args.output_dir:
         keys["name"] = args.run_name.replace("/", "-")
-    if args.save_strategy == "steps":
-        keys["checkpoint.every_rounds"] = _steps(args.save_steps, updates)
+    if args.save_strategy in ("steps", "epoch"):
+        by_steps = args.save_strategy == "steps"
+        keys["checkpoint.every_rounds"] = (
+            _steps(args.save_steps, updates) if by_steps else per_epoch
+        )
         keys["checkpoint.every_seconds"] = 30
     if args.eval_strategy == "steps":
         keys["training.validate_every"] = _steps(args.eval_steps, updates)
@@ -77,5 +101,6 @@ def job_keys(args: TrainingArguments, callbacks: list[Any], updates: int) -> dic
         keys["best.mode"] = "max" if args.greater_is_better else "min"
         keys["best.restore"] = args.load_best_model_at_end or None
     for callback in callbacks:
-        keys["best.patience"] = callback.early_stopping_patience
+        if isinstance(callback, EarlyStoppingCallback):
+            keys["best.patience"] = callback.early_stopping_patience
     return keys

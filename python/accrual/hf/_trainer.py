@@ -1,6 +1,5 @@
 """Transformers' Trainer, with its training loop replaced by a job."""
 
-import functools
 import inspect
 import math
 import os
@@ -12,25 +11,24 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
-from transformers.trainer_utils import EvalPrediction, TrainOutput
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from transformers.trainer_utils import EvalPrediction, TrainOutput, align_special_tokens
 
 import accrual
+from accrual._loader import batching_of
 from accrual._settings import default_slots, names_server
 from accrual.errors import UsageError
-from accrual.hf._arguments import job_keys, unfit_arguments
+from accrual.hf._arguments import job_keys, unfit_arguments, unfit_callbacks
 from accrual.hf._devices import hide_local_rank, use_one_device
 from accrual.hf._predictions import as_arrays, as_tuples
+from accrual.hf._streams import as_stream, check_shards
 
 # At import, which comes before the script builds its TrainingArguments.
 _RANK = hide_local_rank()
 _IGNORED_LABEL = -100
 # The loop calls none of these, so a subclass's own would have no effect.
 _UNUSED_METHODS = ["training_step", "_inner_training_loop", "_save_checkpoint"]
-
-
-def _read(dataset: Any, shard: int, start: int) -> Any:
-    return dataset.shard(dataset.num_shards, shard).skip(start)
+_UNUSED_IN_VALIDATION = ["evaluate", "evaluation_loop"]
 
 
 def _refuse(unfit: list[str]) -> None:
@@ -56,13 +54,8 @@ class Trainer(transformers.Trainer):
     ) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         arguments = given["args"] = given.get("args") or transformers.TrainingArguments()
-        self._stoppers = list(given.pop("callbacks", None) or [])
-        overridden = [
-            f"a {name} of its own"
-            for name in _UNUSED_METHODS
-            if getattr(type(self), name, None) is not getattr(transformers.Trainer, name, None)
-        ]
-        _refuse(unfit_arguments(arguments, self._stoppers) + overridden)
+        self._refuse_own(_UNUSED_METHODS)
+        _refuse(unfit_arguments(arguments))
         use_one_device(arguments, _RANK)
         super().__init__(**given)
         self._slots, self._join = slots, dict(join or {})
@@ -77,16 +70,19 @@ class Trainer(transformers.Trainer):
         if resume_from_checkpoint not in (None, False, True):
             _refuse([f"resume_from_checkpoint={resume_from_checkpoint!r}"])
         _refuse([] if trial is None else ["a trial"])
+        _refuse(unfit_callbacks(self.callback_handler.callbacks))
         self._prepare_model()
         loader = self._train_loader()
-        options = self._job_options(loader) | self._validation(ignore_keys_for_eval) | self._join
+        options = self._job_options(loader) | self._validation(ignore_keys_for_eval)
+        options |= {name: value for name, value in self._join.items() if name != "settings"}
         scaler = options["scaler"]
         with accrual.join(self.model, loader, **options) as job:
             for batch in job.batches():
                 self.state.global_step = job.update
                 terms, weight = self._count_terms(batch)
-                with self.accelerator.autocast():
-                    loss = self.compute_loss(self.model, batch, num_items_in_batch=terms)
+                inputs = self._prepare_inputs(batch)
+                with self.compute_loss_context_manager():
+                    loss = self.compute_loss(self.model, inputs, num_items_in_batch=terms)
                 assert isinstance(loss, Tensor)
                 (scaler.scale(loss) if scaler else loss).backward()
                 job.step(loss, weight=weight)
@@ -103,13 +99,30 @@ class Trainer(transformers.Trainer):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(target)
 
+    def _refuse_own(self, methods: list[str]) -> None:
+        own = [
+            m
+            for m in methods
+            if getattr(type(self), m, 0) is not getattr(transformers.Trainer, m, 0)
+        ]
+        _refuse([f"a subclass's {name}" for name in own])
+
     def _prepare_model(self) -> None:
-        self.model.train()
+        model = self.model.train()
+        tokenizers = transformers.PreTrainedTokenizerBase, transformers.ProcessorMixin
+        if isinstance(self.processing_class, tokenizers) and hasattr(model, "config"):
+            align_special_tokens(model, self.processing_class)
         for name in "activation_checkpointing", "gradient_checkpointing":
             if getattr(self.args, name, None):
-                settings = getattr(self.args, f"{name}_kwargs", None)
-                getattr(self.model, f"{name}_enable")(**{f"{name}_kwargs": settings})
-                return
+                settings = dict(getattr(self.args, f"{name}_kwargs", None) or {})
+                own = {
+                    key: settings.pop(key)
+                    for key in ("every_n_layers", "offload")
+                    if key in settings
+                }
+                getattr(model, f"{name}_enable")(**{f"{name}_kwargs": settings or None}, **own)
+                break
+        self.accelerator.prepare_model(model)  # Puts its forward pass under any autocast.
 
     def _like(self, prepared: DataLoader[Any], dataset: Any, size: int, **options: Any) -> Any:
         """A DataLoader as transformers has built it, without accelerate's division of the rows."""
@@ -126,17 +139,16 @@ class Trainer(transformers.Trainer):
         )
 
     def _train_loader(self) -> Any:
-        prepared, dataset = self.get_train_dataloader(), self.train_dataset
+        prepared = self.get_train_dataloader()
         if type(prepared) is DataLoader:  # A subclass's own.
             return prepared
-        size, drop_last = self.args.per_device_train_batch_size, self.args.dataloader_drop_last
-        if not isinstance(dataset, IterableDataset):
-            sampler = self._get_train_sampler()
-            return self._like(prepared, prepared.dataset, size, sampler=sampler, drop_last=drop_last)
-        if hasattr(dataset, "num_shards"):
-            read = functools.partial(_read, dataset)
-            dataset = accrual.Stream(range(dataset.num_shards), read, shuffle=0)
-        return self._like(prepared, dataset, size, drop_last=drop_last)
+        if isinstance(self.train_dataset, IterableDataset):
+            size, drop_last = self.args.per_device_train_batch_size, self.args.dataloader_drop_last
+            return self._like(prepared, as_stream(self.train_dataset), size, drop_last=drop_last)
+        sampler, size, drop_last = batching_of(prepared)
+        if isinstance(sampler, RandomSampler):  # accelerate puts a subclass in its place.
+            sampler = RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples)
+        return self._like(prepared, prepared.dataset, size, sampler=sampler, drop_last=drop_last)
 
     def _job_options(self, loader: Any) -> dict[str, Any]:
         args = self.args
@@ -145,13 +157,18 @@ class Trainer(transformers.Trainer):
             raise UsageError("give the Trainer slots=, the most devices that the job should use")
         slots = (devices or 1) * args.gradient_accumulation_steps
         whole = args.max_steps <= 0 and float(args.num_train_epochs).is_integer()
+        per_epoch = None
+        if isinstance(loader.dataset, accrual.Stream):
+            check_shards(loader.dataset, slots)
+        if args.max_steps <= 0 or not isinstance(loader.dataset, IterableDataset):
+            per_epoch = accrual.updates(loader, slots=slots)
         updates = args.max_steps
         if updates <= 0:
-            updates = math.ceil(args.num_train_epochs * accrual.updates(loader, slots=slots))
+            updates = math.ceil(args.num_train_epochs * (per_epoch or 0))
         self.create_optimizer()
         self.create_scheduler(updates, self.optimizer)
         plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        keys = job_keys(args, self._stoppers, updates)
+        keys = job_keys(args, self.callback_handler.callbacks, updates, per_epoch)
         self.state.max_steps = updates
         return {
             "optimizer": self.optimizer,
@@ -163,7 +180,7 @@ class Trainer(transformers.Trainer):
             "slots": slots,
             "clip_norm": args.max_grad_norm or None,
             "seed": args.seed if args.data_seed is None else args.data_seed,
-            "settings": keys | dict(self._join.pop("settings", {})),
+            "settings": keys | dict(self._join.get("settings", {})),
             "out": Path(args.output_dir or ".", "run"),
             "progress": False if args.disable_tqdm else None,
         }
@@ -179,13 +196,13 @@ class Trainer(transformers.Trainer):
     def _validation(self, ignore_keys: list[str] | None) -> dict[str, Any]:
         if self.args.eval_strategy == "no":
             return {}
+        self._refuse_own(_UNUSED_IN_VALIDATION)
         _refuse(["a dict as eval_dataset"] if isinstance(self.eval_dataset, dict) else [])
         scores = self.compute_metrics is not None and not self.args.prediction_loss_only
 
         def validate(batch: Any) -> dict[str, Any]:
             weight = self._count_terms(batch)[1]
-            with self.accelerator.autocast():
-                loss, logits, labels = self.prediction_step(self.model, batch, not scores, ignore_keys)
+            loss, logits, labels = self.prediction_step(self.model, batch, not scores, ignore_keys)
             result = {"loss": loss} | ({} if weight is None else {"weight": weight})
             if scores and self.preprocess_logits_for_metrics:
                 logits = self.preprocess_logits_for_metrics(logits, labels)
