@@ -1,6 +1,7 @@
 #include "agent/agent.h"
 
 #include <absl/strings/str_join.h>
+#include <malloc.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -33,6 +34,8 @@ class SessionRunner : public ScriptRunner {
   absl::Status Submit(std::vector<v1::Lease> leases,
                       const std::shared_ptr<ArrivingWeights>& weights) override {
     table_.OnLeases();
+    // The first rounds go through gRPC, whose memory shared buffers then make needless.
+    if (++submissions_ == 4) malloc_trim(0);
     return ScriptRunner::Submit(std::move(leases), weights);
   }
 
@@ -46,6 +49,7 @@ class SessionRunner : public ScriptRunner {
   }
 
   ScriptTable& table_;
+  int64_t submissions_ = 0;
 };
 
 class Agent : public Trainer, private ExternalModel {

@@ -102,7 +102,7 @@ def train(rank: int, args: argparse.Namespace, init_method: str) -> None:
     torch.manual_seed(args.seed)
     model = build_model(args.model)
     torch.manual_seed(1000 + rank)  # Each worker draws its own dropout masks.
-    model.to(memory_format=torch.channels_last)
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = torch.optim.SGD(model.parameters(), args.lr, 0.9, nesterov=args.tuned, fused=True)
     net = distribute(model, args)
 

@@ -4,6 +4,7 @@ Run as a program, it is one side's workers. Both sides have the same model, rows
 has a fused optimizer and bucket views.
 """
 
+import itertools
 import json
 import os
 import re
@@ -82,9 +83,7 @@ def report(steps: Iterator[None]) -> None:
         ends.append(time.perf_counter())
         peak = own_peak_mb()
     timed = ends[WARMUP_STEPS:]
-    step = statistics.median(
-        after - before for before, after in zip(timed, timed[1:], strict=False)
-    )
+    step = statistics.median(after - before for before, after in itertools.pairwise(timed))
     os.write(1, f"{json.dumps([1000 * step, peak])}\n".encode())
 
 

@@ -7,6 +7,7 @@ server of its own.
 
 import argparse
 import functools
+import itertools
 import statistics
 import tempfile
 import time
@@ -25,7 +26,7 @@ def build(name: str) -> tuple[nn.Module, Callable[[], Tensor]]:
     if name == "gpt2":
         import transformers
 
-        language_model: nn.Module = transformers.GPT2LMHeadModel(transformers.GPT2Config())  # type: ignore[no-untyped-call]
+        language_model: nn.Module = transformers.GPT2LMHeadModel(transformers.GPT2Config())
         language_model.cuda()
         tokens = torch.randint(50257, (16, 1024), device="cuda")
         return language_model, lambda: language_model(input_ids=tokens, labels=tokens).loss
@@ -72,7 +73,7 @@ def through_accrual(model: nn.Module, loss_of: Callable[[], Tensor], slots: int)
             starts.append(time.perf_counter())
             job.step(backward(loss_of))
     rounds = starts[::slots][WARMUP_STEPS * updates // STEPS :]
-    return 1000 * statistics.mean(b - a for a, b in zip(rounds, rounds[1:], strict=False)) / slots
+    return 1000 * statistics.mean(b - a for a, b in itertools.pairwise(rounds)) / slots
 
 
 def main() -> None:

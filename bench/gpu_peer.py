@@ -54,7 +54,7 @@ class Peer:
         pixels = (images.to(device).permute(0, 2, 3, 1) / 255).contiguous()
         pixels = pixels.to(torch.bfloat16 if bf16 else torch.float32)
         labels = labels.to(device)
-        model.to(device).to(memory_format=torch.channels_last)
+        model.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, fused=True)
         self._examples = len(labels)
         self._rows = torch.arange(BATCH, device=device)

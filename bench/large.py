@@ -38,7 +38,7 @@ def peak_until_exit(server: Process) -> float:
 
 
 def last_row(out: Path) -> NDArray[np.float32]:
-    with safe_open(out / "model.safetensors", "numpy") as model:  # type: ignore[no-untyped-call]
+    with safe_open(out / "model.safetensors", "numpy") as model:
         return np.array(model.get_slice("fc.weight")[SIDE - 1 :][0])
 
 

@@ -27,6 +27,7 @@ class FakeConnection : public Connection {
     int64_t lease = 0;
     while (lease == 0) {
       writers.Pop().value_or(nullptr)([&](const v1::ClientMessage& message) {
+        if (message.restart()) assembler = ChunkAssembler(HostBuffer::Allocate(kSize));
         if (message.has_contribution()) ValueOf(assembler.Add(message.contribution()));
         lease = message.trailer().lease();
         return true;
@@ -67,6 +68,20 @@ class GradientSenderTest : public testing::Test {
 
   FakeConnection connection_;
 };
+
+TEST_F(GradientSenderTest, BucketsMayLeaveInAnyOrderAndBeTakenBack) {
+  GradientSender sender = MakeSender();
+  for (const bool restart : {false, true}) {
+    LeaseResult result = Result(1);
+    result.restart = restart;
+    const HostBuffer guess = restart ? Result(2).contribution : result.contribution;
+    sender.SendBucket(Lease(1), guess, 64, 128);
+    sender.SendBucket(Lease(1), guess, 192, kChunkElements + 256);
+    sender.SendBucket(Lease(1), guess, 0, 64);
+    sender.Send(result);
+    EXPECT_TRUE(NextIs(result));
+  }
+}
 
 TEST_F(GradientSenderTest, WhatWentAheadIsNotSentAgain) {
   GradientSender sender = MakeSender();

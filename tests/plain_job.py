@@ -48,12 +48,14 @@ class PlainJob:
 
     def batches(self):
         trained = [each for each in self.model.parameters() if each.requires_grad]
-        for self.update, batches in self._updates.items():
+        for update, batches in self._updates.items():
+            self.update = update
             before = [buffer.clone() for buffer in self.model.buffers()]
             gradients, buffers = [], []
             for batch in batches:
                 self.model.zero_grad()
-                torch._foreach_copy_(list(self.model.buffers()), before) if before else None
+                for buffer, value in zip(self.model.buffers(), before, strict=True):
+                    buffer.copy_(value)
                 share = self._weigh(batch) / sum(map(self._weigh, batches))
                 yield batch
                 gradients.append([share * each.grad for each in trained])

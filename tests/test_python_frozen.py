@@ -1,5 +1,8 @@
 """Frozen tensors stay with the workers, and are stored once."""
 
+import shutil
+import sys
+
 import pytest
 import safetensors.torch
 import torch
@@ -10,7 +13,7 @@ from torch.nn.functional import mse_loss
 import accrual
 from tests import harness
 from tests.external import assert_same_state, batches_of, fit, loader_of, regression
-from tests.harness import summary
+from tests.harness import ROOT, summary
 
 ROWS = regression(24, 300)
 
@@ -160,3 +163,20 @@ def test_damaged_constants_are_refused(tmp_path):
         "export", tmp_path, tmp_path / "x.safetensors", "--checkpoint", 3, code=2
     )
     assert "is damaged" in export.stderr
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(ROOT.glob("tests/fixtures/*/script")), ids=lambda path: path.parent.name
+)
+@pytest.mark.parametrize("servers", [1, 2])
+def test_a_scripts_stored_run_goes_on(tmp_path, fixture, servers):
+    """Each has had one epoch of two. In format 2, the frozen tensors are in the flat buffer."""
+    folder = shutil.copytree(fixture, tmp_path / "copy")
+    job = [folder / "job.yaml"] if (folder / "job.yaml").exists() else []
+    flags = ["--out", folder / "run", "--servers", servers, "--set", "training.epochs=2"]
+    log = harness.accrual("train", *job, *flags, "--", sys.executable, folder / "train.py").stderr
+    assert "resuming from the checkpoint of update 3" in log
+    for file in folder.glob("expected-*.safetensors"):
+        found = safetensors.torch.load_file(folder / "run" / file.name.removeprefix("expected-"))
+        torch.testing.assert_close(found, safetensors.torch.load_file(file))
+    assert (folder / "expected-model.safetensors").exists()

@@ -1,5 +1,6 @@
 """A script's own optimizers and schedulers, beside PyTorch running the same."""
 
+import itertools
 import json
 
 import pytest
@@ -180,7 +181,7 @@ def test_an_overflow_skips_the_round_as_under_gradscaler(serving, shards):
         scaler.step(optimizer)
         scaler.update()
     assert scales[1] < scales[0]
-    assert any(later > earlier for earlier, later in zip(scales, scales[1:], strict=False))
+    assert any(later > earlier for earlier, later in itertools.pairwise(scales))
 
     servers = serving(None, shards)
     model, optimizer, scaler = build()
@@ -299,7 +300,7 @@ def test_a_server_without_a_job_waits_for_a_script_that_fits(serving):
         optimizer = optim.SGD(model.parameters(), 0.1)
         return {"optimizer": optimizer, "scheduler": lrs.OneCycleLR(optimizer, 0.1, length)}
 
-    with pytest.raises(accrual.RefusedError, match="give accrual.join an `optimizer`"):
+    with pytest.raises(accrual.RefusedError, match=r"give accrual\.join an `optimizer`"):
         fit(model, loader_of(ROWS), slots=2)
     with pytest.raises(accrual.RefusedError, match="slots="):
         fit(model, loader_of(ROWS), **options(4))

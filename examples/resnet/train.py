@@ -9,6 +9,7 @@ import os
 
 import timm
 import torch
+from timm.data.transforms_factory import create_transform
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
@@ -24,7 +25,7 @@ def main() -> None:
     parser.add_argument("--dropout", type=float, default=0.1)
     args = parser.parse_args()
 
-    images = ImageFolder(args.folder, timm.data.create_transform(args.size, is_training=True))
+    images = ImageFolder(args.folder, create_transform(args.size, is_training=True))
     loader = DataLoader(images, 16, shuffle=True, drop_last=True, num_workers=2)
 
     torch.manual_seed(1)

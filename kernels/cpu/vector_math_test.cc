@@ -13,12 +13,16 @@ std::vector<double> RunEverything() {
   constexpr size_t kCount = 3 * 4096 + 29;
   std::vector<double> results;
   // With `variant`, SGD is fused and Adam is AMSGrad.
-  for (const auto& [rule, variant] : {std::pair{UpdateRule::kSgd, false}, {UpdateRule::kSgd, true}, {UpdateRule::kAdam, false},
-       {UpdateRule::kAdam, true}, {UpdateRule::kAdagrad, false}, {UpdateRule::kRmsprop, false}}) {
+  for (const auto& [rule, variant] : {std::pair{UpdateRule::kSgd, false},
+                                      {UpdateRule::kSgd, true},
+                                      {UpdateRule::kAdam, false},
+                                      {UpdateRule::kAdam, true},
+                                      {UpdateRule::kAdagrad, false},
+                                      {UpdateRule::kRmsprop, false}}) {
     std::vector<float> weights = RandomFloats(kCount, 0);
     std::vector<std::vector<float>> state(kStateKinds, std::vector<float>(kCount));
-    const OptimizerStep step{rule, true, true, variant, variant, 0.1,  0.7, 0.01, 0.999,
-                             0.9,  0.1,  0.99, 0.01, 1.3, 1e-8};
+    const OptimizerStep step{rule,  true, true, variant, variant, 0.1, 0.7, 0.01,
+                             0.999, 0.9,  0.1,  0.99,    0.01,    1.3, 1e-8};
     for (uint64_t key = 1; key <= 5; ++key) {
       std::vector<float> gradient = RandomFloats(kCount, key);
       ScaleFloats(0.3, gradient.data(), gradient.data(), kCount);

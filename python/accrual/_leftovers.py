@@ -118,8 +118,8 @@ class Leftovers:
         if any(_settings(thing) != before for thing, before in self._schedules):
             raise UsageError(
                 "scheduler.step(), or a change to optimizer.param_groups, cannot reach the "
-                "servers' optimizer; remove it, and give accrual.join the `scheduler`, or the job a "
-                "`schedule`"
+                "servers' optimizer; remove it, and give accrual.join the `scheduler`, or the job "
+                "a `schedule`"
             )
 
     def check_scalers(self) -> None:

@@ -27,7 +27,12 @@ class Broken(Exception):
 def close_in_forks(connection: socket.socket) -> None:
     """Or a forked process would keep the other end from noticing that the script has gone."""
     reference = weakref.ref(connection)
-    os.register_at_fork(after_in_child=lambda: (alive := reference()) and alive.close())
+
+    def close() -> None:
+        if alive := reference():
+            alive.close()
+
+    os.register_at_fork(after_in_child=close)
 
 
 def _relay(_: str, text: str) -> None:

@@ -74,8 +74,8 @@ class Groups:
             name = type(optimizer).__name__
             if type(optimizer) not in _RULES:
                 raise UsageError(
-                    f"the servers cannot run {type(optimizer).__module__}.{name}; use torch.optim's "
-                    "SGD, Adam, AdamW, Adagrad or RMSprop, or give the job an `optimizer`"
+                    f"the servers cannot run {type(optimizer).__module__}.{name}; use "
+                    "torch.optim's SGD, Adam, AdamW, Adagrad or RMSprop, or the job's `optimizer`"
                 )
             if _has_stepped(optimizer):
                 raise UsageError(

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -17,7 +18,7 @@ class Progress:
             seen = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
             wanted = seen and default_slots() is None
         self._wanted = wanted
-        self._bar: tqdm[None] | None = None
+        self._bar: Any = None
 
     def show(self, lease: Lease, loss: float | None) -> None:
         """After an assignment of that lease."""

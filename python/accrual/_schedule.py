@@ -120,7 +120,7 @@ class _Track:
             ) from None
         if _fixed_settings(self._optimizer) != self._fixed:
             raise UsageError(
-                f"{self.name} changes more than the rate and the momentum or first beta; remove that"
+                f"{self.name} changes more than the rate and the momentum or first beta; drop that"
             )
         self._values.append(self._read())
 

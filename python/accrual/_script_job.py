@@ -85,7 +85,7 @@ def _look_up(message: Any, key: str) -> Any:
 def overridden(keys: Mapping[str, Any], job: Job) -> list[str]:
     """What the job has in place of the script's wishes."""
     found = []
-    wishes = [
+    wishes: list[tuple[Any, str, str, Any]] = [
         (job, key, key, value) for key, value in keys.items() if not key.startswith("script.")
     ]
     if "script.groups" in keys and not job.script.groups:

@@ -32,7 +32,7 @@ def updates(
     or 1 for a script that runs alone.
     """
     source = open_source("dataset", loader, None)
-    batch_size = source.keys.get("training.batch_size", batch_size)
+    batch_size = int(source.keys.get("training.batch_size", 0)) or batch_size
     slots = slots or default_slots() or (None if names_server(dict(os.environ)) else 1)
     if source.rows == 0:
         raise UsageError(

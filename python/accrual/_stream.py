@@ -124,7 +124,7 @@ class _Slot:
 
     def fill(self, count: int) -> None:
         while len(self.batches) < count and self._start is not None:
-            rows = []
+            rows: list[Any] = []
             while self._next is not None and len(rows) < self._size:
                 rows.append(self._next[1])
                 self._next = next(self._rows, None)

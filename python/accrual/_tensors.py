@@ -313,9 +313,10 @@ def _suspects(known: list[tuple[Entry, Tensor]], indices: list[int]) -> list[int
     alike: dict[int, tuple[Tensor, Tensor]] = {}
     for index in indices:
         tensor, values = known[index][0].tensor, known[index][1]
-        if values.is_cuda and tensor.dtype == values.dtype and tensor.shape == values.shape:
-            if tensor.device == values.device and tensor.numel():
-                alike[index] = tensor, values
+        if not values.is_cuda or tensor.device != values.device or not tensor.numel():
+            continue
+        if tensor.dtype == values.dtype and tensor.shape == values.shape:
+            alike[index] = tensor, values
     if not alike:
         return indices
     with torch.no_grad():

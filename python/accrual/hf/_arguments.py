@@ -45,10 +45,10 @@ def _unfit(args: TrainingArguments) -> Iterator[str]:
         value = getattr(args, field.name)
         if field.name == "report_to":  # The servers write TensorBoard's files.
             value = [name for name in value or [] if name not in ("none", "tensorboard")]
-        if field.init and field.name not in known and value != field.default:
-            # Empty values of other types stand for the default too.
-            if value or field.default is True:
-                yield f"{field.name}={value!r}"
+        # Empty values of other types stand for the default too.
+        changed = value != field.default and (value or field.default is True)
+        if field.init and field.name not in known and changed:
+            yield f"{field.name}={value!r}"
     if getattr(args, "train_sampling_strategy", "random") not in ("random", "sequential"):
         yield f"train_sampling_strategy={args.train_sampling_strategy!r}"
     if getattr(args.accelerator_config, "split_batches", False):

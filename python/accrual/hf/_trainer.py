@@ -45,6 +45,8 @@ class Trainer(transformers.Trainer):
         join: Further arguments of `accrual.join`, such as {"ema": 0.999}.
     """
 
+    model: Any
+
     def __init__(
         self,
         *args: Any,
@@ -205,7 +207,7 @@ class Trainer(transformers.Trainer):
             loss, logits, labels = self.prediction_step(self.model, batch, not scores, ignore_keys)
             result = {"loss": loss} | ({} if weight is None else {"weight": weight})
             if scores and self.preprocess_logits_for_metrics:
-                logits = self.preprocess_logits_for_metrics(logits, labels)
+                logits = self.preprocess_logits_for_metrics(logits, labels)  # type: ignore[arg-type]
             return result | ({"outputs": as_tuples((logits, labels))} if scores else {})
 
         def score(outputs: Any) -> dict[str, float]:
