@@ -13,6 +13,7 @@ namespace accrual {
 namespace {
 
 constexpr std::chrono::duration<double> kTick(0.1);
+constexpr int kTicksForServer = 10;
 
 }  // namespace
 
@@ -93,7 +94,13 @@ void ScriptTable::Watch(const std::stop_token& stop) {
       spdlog::warn("{} has been silent for {}, so its work goes to the others",
                    Printable(member.join.value_or(v1::ToAgent::Join()).name()),
                    FormatDuration(lease_seconds_));
+      if (!member.lane || !callbacks_) continue;
+      v1::ClientMessage message;
+      message.set_silent(true);
+      callbacks_->tell(std::move(message));
+      ticks_for_server_ = kTicksForServer;
     }
+    if (ticks_for_server_ > 0) --ticks_for_server_;
     CompareLocked();
   }
 }
@@ -107,7 +114,8 @@ void ScriptTable::CompareLocked() {
   const auto same = [&](const Member& member) {
     return member.lane ? CanWorkLocked(member) : !(admits && CanWorkLocked(member));
   };
-  if (members_.front().gone || !std::ranges::all_of(members_, same)) session_.request_stop();
+  if (members_.front().gone || (ticks_for_server_ == 0 && !std::ranges::all_of(members_, same)))
+    session_.request_stop();
   changed_.notify_all();
 }
 
@@ -158,6 +166,8 @@ void ScriptTable::SetCallbacks(std::optional<LeaseRunner::Callbacks> callbacks) 
   const std::lock_guard lock(mutex_);
   callbacks_ = std::move(callbacks);
   work_ = Work::kNone;
+  ticks_for_server_ = 0;
+  if (!callbacks_) CompareLocked();
 }
 
 void ScriptTable::OnLeases() {

@@ -67,11 +67,12 @@ class ScriptTable {
   void CompareLocked();
 
   Regions& regions_;
-  std::mutex mutex_;  // Guards the next six.
+  std::mutex mutex_;  // Guards the next seven.
   std::condition_variable_any changed_;
   std::list<Member> members_;  // The agent's own first.
   std::stop_source session_;
   double lease_seconds_ = 10;
+  int ticks_for_server_ = 0;  // To end the session itself, once it was told of a silent lane.
   // The server gives up on work whose workers keep leaving. So a session with leases takes no new
   // lane until it has been given more after an answer, which has then arrived.
   enum class Work : uint8_t { kNone, kFirstLeases, kAnswered, kUnderWay } work_ = Work::kNone;

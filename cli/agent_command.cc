@@ -10,9 +10,10 @@
 namespace accrual {
 namespace {
 
-absl::Status Run(const ClientFlags& flags) {
+absl::Status Run(const ClientFlags& flags, bool only_check) {
   ASSIGN_OR_RETURN(const DialOptions dial, flags.LoadDialOptions());
   if (!flags.server.address.empty()) RETURN_IF_ERROR(ParseAddress(flags.server.address).status());
+  if (only_check) return absl::OkStatus();
   // A scheduler may signal every process of a worker. The script decides what becomes of both.
   CatchStopSignals();
   RunAgent(FileDescriptor(STDIN_FILENO),
@@ -28,7 +29,8 @@ Command AddAgent(CLI::App& app) {
   const auto flags = std::make_shared<ClientFlags>();
   CLI::App* command = app.add_subcommand("agent")->group("");
   flags->AddTo(*command);
-  return {command, [flags](Console&) { return Run(*flags); }};
+  const CLI::Option* check = command->add_flag("--check")->group("");
+  return {command, [flags, check](Console&) { return Run(*flags, !check->empty()); }};
 }
 
 }  // namespace accrual

@@ -80,7 +80,8 @@ def test_text_stays_text(tmp_path):
     [
         ([], "name a command"),
         (["trian"], "did you mean 'train'?"),
-        (["train"], "JOB is required"),
+        (["train"], "give a job file, or a script"),
+        (["check"], "JOB is required"),
         (["train", "job", "--workers", "0"], "--workers"),
         (["worker"], "give either --server"),
         (["worker", "--server", "localhost"], "write HOST:PORT"),

@@ -242,7 +242,7 @@ def test_a_combination_trains(case, tmp_path, cluster, start, monkeypatch):
     assert losses == pytest.approx([MARKS.mean()] * EPOCHS, abs=MARK / ROWS / 4)
     assert result["validation_loss"] < 0.25, "an untrained model's is about 0.5"
     shares = (case["transport"], case["compression"]) == ("auto", "none")
-    if not shares or (case["servers"] == 1 and case["worker"] != "python"):
+    if not shares or case["servers"] == 1:
         assert (result["pushes_shared"] > 0) == shares
     assert result["exact"] == is_exact(case), result["inexact_reasons"]
     if result["exact"]:

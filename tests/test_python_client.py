@@ -319,7 +319,7 @@ def test_mistakes_in_the_loop(serving, tmp_path, loop, remedy):
 def test_mistakes_in_the_arguments(arguments, remedy):
     usual = {"model": linear(), "dataset": regression(), "server": "127.0.0.1:1"}
     with pytest.raises(accrual.UsageError, match=remedy) as caught:
-        fit(**usual | arguments)
+        accrual.join(**usual | arguments)
     assert TOKEN not in str(caught.value)
 
 

@@ -135,6 +135,7 @@ def resume(job, home, out, expected):
 def test_python_workers_run_to_their_own_end(submit, home, out):
     worker = example_command(short_text(home, 64), *TINY)
     variables = {"ACCRUAL_MIN_WORKERS": 2, "PYTHONPATH": ROOT / "python", "OMP_NUM_THREADS": 1}
+    variables["ACCRUAL_BINARY"] = home / "bin/accrual"
     log = submit(job=TRANSFORMER / "job.yaml", worker=worker, **variables).finish()
     assert "with TLS" in log
     assert log.count("'The ") == 1
@@ -143,7 +144,8 @@ def test_python_workers_run_to_their_own_end(submit, home, out):
 
 def test_a_script_needs_no_job_file(submit, home, out):
     (home / "train.py").write_text(readme_script())
-    submit(job=None, worker=[sys.executable, "train.py"], PYTHONPATH=ROOT / "python").finish()
+    variables = {"PYTHONPATH": ROOT / "python", "ACCRUAL_BINARY": home / "bin/accrual"}
+    submit(job=None, worker=[sys.executable, "train.py"], **variables).finish()
     assert summary(out)["train_loss"] < 0.01
 
 

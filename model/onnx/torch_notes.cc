@@ -93,6 +93,10 @@ bool WasTraining(const Node& norm) {
 std::optional<std::string> FindSkippedModule(const Graph& graph) {
   std::set<std::pair<std::string_view, int>> numbered;  // The parent, with its separator.
   for (const Node& node : graph.nodes()) {
+    // PyTorch 2.13 writes this for a dropout in evaluation mode, where 2.14 writes nothing.
+    const std::string_view classes = Note(node.metadata(), "pkg.torch.onnx.class_hierarchy");
+    if (node.op() == "Identity" && classes.find("modules.dropout.") != std::string_view::npos)
+      continue;
     for (const std::string_view module : ModulesOf(node)) {
       const size_t last = module.find_last_of("./") + 1;
       if (int number = 0; absl::SimpleAtoi(module.substr(last), &number)) {

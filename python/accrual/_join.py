@@ -19,6 +19,7 @@ from accrual._replica import Program
 from accrual._sample import hash_sample
 from accrual._schedule import Schedule
 from accrual._script_job import flatten, make_script_job, script_keys
+from accrual._session import check_settings
 from accrual._settings import File, Settings
 from accrual._sources import open_source
 from accrual._tensors import Tensors
@@ -154,6 +155,8 @@ def join(
         tls_server_name=tls_server_name,
         insecure=insecure,
     )
+    if not connection.alone:
+        check_settings(connection.variables)
     optimizers, schedulers = listed(optimizer), listed(scheduler)
     groups = Groups(optimizers, schedulers)
     schedule = Schedule(optimizers, schedulers, scheduler_step) if schedulers else None

@@ -2,9 +2,11 @@
 
 import contextlib
 import re
+import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from accrual._child import Child
 from accrual._link import Broken, Link
 from accrual._memory import Region
 from accrual._messages import Answer, End, Join, Span, Stall, ToAgent, ToScript
@@ -24,6 +26,16 @@ _ERRORS: dict[int, type[AccrualError]] = {
 def _name_arguments(text: str, flags: str) -> str:
     """The agent's errors name its flags, which a script knows as the arguments of `join`."""
     return re.sub(f"--({flags})", lambda match: match[1].replace("-", "_"), text)
+
+
+def _raise_if_bad_input(agent: Child) -> None:
+    if agent.wait() == _BAD_INPUT:
+        raise UsageError(_name_arguments(agent.error.partition("; see `")[0], "[a-z-]+"))
+
+
+def check_settings(variables: dict[str, str]) -> None:
+    """Has an agent check the server's address and the credentials, without dialling."""
+    _raise_if_bad_input(Child(["agent", "--check"], variables, subprocess.DEVNULL, lambda *_: None))
 
 
 class Lost(Exception):
@@ -159,8 +171,7 @@ class Session:
         if link.agent is None:
             return
         code = link.agent.wait()
-        if code == _BAD_INPUT:
-            raise UsageError(_name_arguments(link.agent.error.partition("; see `")[0], "[a-z-]+"))
+        _raise_if_bad_input(link.agent)
         self._failed_starts += 1
         if self._failed_starts == _MAX_FAILED_STARTS:
             cause = link.agent.error or f"the last ended with {code}"

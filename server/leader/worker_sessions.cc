@@ -70,6 +70,7 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
     context_.hangs.OnAnswer(id, message.trailer());
     RETURN_IF_ERROR(rounds_->OnTrailer(id, received));
   }
+  if (message.silent()) return LeaseExpired(context_.lease_seconds);
   if (message.has_stall()) context_.hangs.OnStall(id, message.stall());
   if (message.failure().empty()) return absl::OkStatus();
   const std::string reason = Printable(message.failure().substr(0, kMaxReasonBytes));
