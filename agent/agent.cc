@@ -142,7 +142,7 @@ class Agent : public Trainer, private ExternalModel {
   absl::StatusOr<HostBuffer> InitialWeights(const v1::Graph& graph,
                                             absl::FunctionRef<void(std::string)> send) override {
     Script& script = *lanes_.scripts.front();
-    const HostBuffer weights = regions_.AllocateHost(graph.size());
+    HostBuffer weights = regions_.AllocateHost(graph.size());
     v1::ToScript upload;
     upload.set_task(script.BeginTask());
     *upload.mutable_upload()->mutable_graph() = graph;
@@ -173,9 +173,9 @@ class Agent : public Trainer, private ExternalModel {
     for (Script* script : lanes_.scripts) script->Send(message);
   }
 
-  void OnModelFile(absl::Cord piece, const std::string& summary) override {
+  void OnModelFile(const absl::Cord& piece, const std::string& summary) override {
     summary_ = summary;
-    model_file_.emplace_back().set_model_file(std::move(piece));
+    model_file_.emplace_back().set_model_file(piece);
   }
 
   std::vector<v1::ToScript> Farewell(const absl::Status& status) {

@@ -78,7 +78,7 @@ void ScriptTable::OnStallLocked(Member& member, const v1::Stall& stall) {
   if (stall.stack().empty() && std::ranges::any_of(members_, stalled)) return;
   v1::ClientMessage message;
   *message.mutable_stall() = stall;
-  callbacks_->tell(std::move(message));
+  if (callbacks_) callbacks_->tell(std::move(message));
 }
 
 // It counts ticks, so that the time for which it is suspended itself does not count.

@@ -65,7 +65,7 @@ class ExternalModel {
   virtual void OnConstant(v1::ConstantPiece piece) = 0;
   virtual void OnSeat(const v1::Seat& seat) = 0;
   // At any time. The file is whole if the session ends well.
-  virtual void OnModelFile(absl::Cord piece, const std::string& summary) = 0;
+  virtual void OnModelFile(const absl::Cord& piece, const std::string& summary) = 0;
 };
 
 // Outlives the sessions, so that it need not load its data for each.

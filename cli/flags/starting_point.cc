@@ -159,7 +159,7 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
     ASSIGN_OR_RETURN(Bytes constants,
                      Annotate(ReadConstants(*OpenDisk(flags.resume_from), other.manifest.graph()),
                               "--resume-from"));
-    return StartingPoint{.origin = std::move(other), .constants = std::move(constants)};
+    return StartingPoint{.constants = std::move(constants), .origin = std::move(other)};
   }
   DefaultSlots(default_slots, job.file.job);
   if (IsExternal(job.file.job)) return StartingPoint{.origin = Checkpoint{}};

@@ -24,7 +24,7 @@ class Partition {
   bool shuffle_;
   int64_t seed_;
   int64_t rows_;
-  int64_t slots_;
+  int slots_;
   int64_t whole_batch_;  // Under data.drop_last, the batch size; otherwise 0.
 };
 
