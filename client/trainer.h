@@ -13,6 +13,7 @@
 #include "client/arriving_weights.h"
 #include "client/stall_watch.h"
 #include "common/tensor/host_allocator.h"
+#include "common/tensor/rows.h"
 #include "proto/wire.pb.h"
 
 namespace accrual {
@@ -22,6 +23,7 @@ struct LeaseResult {
   HostBuffer contribution = {};  // Empty for a validation.
   std::string outputs = {};      // See ClientMessage.
   bool restart = false;          // What `on_bucket` has sent of it is out of date.
+  RowSet rows = {};              // The gradients of the tables that it has used.
 };
 
 // Runs the leases of one session, on threads of its own.
@@ -40,6 +42,9 @@ class LeaseRunner {
         {};
     // Sends a message to shard 0.
     std::function<void(v1::ClientMessage)> tell = {};
+    // Gives the rows their values for that lease, in one round trip. Fails with kCancelled once the
+    // session has ended.
+    std::function<absl::Status(const v1::Lease&, RowSet&)> pull = {};
   };
 
   // Abandons the work in hand. All weights must have come or been abandoned by then.

@@ -20,7 +20,7 @@ constexpr float RandomUniform(uint64_t key, uint64_t index) {
 }
 
 // The independent uses of a job's seed.
-enum class Stream : uint8_t { kInit, kDeal, kShuffle, kAssignment };
+enum class Stream : uint8_t { kInit, kDeal, kShuffle, kAssignment, kRows };
 
 constexpr uint64_t StreamKey(int64_t seed, Stream stream, uint64_t major, uint64_t minor = 0) {
   return RandomBits(RandomBits(RandomBits(seed, static_cast<uint64_t>(stream)), major), minor);

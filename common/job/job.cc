@@ -223,6 +223,11 @@ class Resolver {
   void FillDefaults(Message& message, const std::string& prefix) {
     const Reflection* reflection = message.GetReflection();
     const Field* type_field = message.GetDescriptor()->FindFieldByName("type");
+    // A table's optimizer without a type takes it from elsewhere.
+    if (type_field && !type_field->has_default_value() &&
+        !reflection->HasField(message, type_field)) {
+      return;
+    }
     const std::string type =
         type_field ? absl::AsciiStrToLower(reflection->GetEnum(message, type_field)->name()) : "";
     for (int i = 0; i < message.GetDescriptor()->field_count(); ++i) {

@@ -11,6 +11,7 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 #include <set>
 #include <span>
 #include <sstream>
@@ -256,6 +257,7 @@ class Reader {
     const Field* field = message.GetDescriptor()->FindFieldByName(name);
     if (field == nullptr) return Error(key, "unknown key; ", Hint(name, message.GetDescriptor()));
     if (!field->is_repeated()) return ReadValue(value, key, field, message);
+    if (RuleOf(field).by_name()) return ReadByName(value, key, field, message);
 
     // A single number stands for a list of one.
     if (!value.IsSequence()) {
@@ -271,6 +273,30 @@ class Reader {
       const std::string item = Child(key, absl::StrCat(i));
       Locate(item, value[i]);
       RETURN_IF_ERROR(ReadValue(value[i], item, field, message));
+    }
+    return absl::OkStatus();
+  }
+
+  // In the order of the names, so that the file's order does not make it another job.
+  absl::Status ReadByName(const YAML::Node& node, const std::string& key, const Field* field,
+                          Message& message) {
+    if (!node.IsMap()) return Error(key, "must be 'name: {key: value}' pairs");
+    std::map<std::string, YAML::Node> entries;
+    for (const auto& entry : node) {
+      const std::string item = Child(key, entry.first.Scalar());
+      Locate(item, entry.first);
+      ASSIGN_OR_RETURN(const std::string name,
+                       Annotate(ParseString(entry.first.Scalar()), locations_.Describe(item)));
+      if (!entries.emplace(name, entry.second).second)
+        return Error(item, "is given twice; remove one");
+    }
+    const Field* name_field = field->message_type()->FindFieldByName("name");
+    for (const auto& [name, value] : entries) {
+      Message& item = *message.GetReflection()->AddMessage(&message, field);
+      RETURN_IF_ERROR(ReadMessage(value, Child(key, name), item));
+      if (item.GetReflection()->HasField(item, name_field))
+        return Error(Child(Child(key, name), "name"), "is the key above it; remove it");
+      item.GetReflection()->SetString(&item, name_field, name);
     }
     return absl::OkStatus();
   }

@@ -77,11 +77,18 @@ bool IsList(const Message& message, const Field* field) {
                                   message.GetReflection()->FieldSize(message, field) > 1);
 }
 
-void Emit(const Message& message, YAML::Emitter& out) {
+bool IsByName(const Field* field) { return field->options().GetExtension(v1::rule).by_name(); }
+
+std::string NameOf(const Message& item) {
+  return FormatScalar(item, item.GetDescriptor()->FindFieldByName("name"), 0);
+}
+
+void Emit(const Message& message, YAML::Emitter& out, bool with_name = true) {
   const Reflection* reflection = message.GetReflection();
   const bool choice = message.GetDescriptor()->oneof_decl_count() == 1;
   out << YAML::BeginMap;
   for (const Field* field : SetFields(message)) {
+    if (!with_name && field->name() == "name") continue;
     out << YAML::Key << std::string(field->name()) << YAML::Value;
     if (field->message_type() == nullptr) {
       const bool list = IsList(message, field);
@@ -91,6 +98,14 @@ void Emit(const Message& message, YAML::Emitter& out) {
         out << FormatScalar(message, field, i);
       }
       if (list) out << YAML::EndSeq;
+    } else if (IsByName(field)) {
+      out << YAML::BeginMap;
+      for (int i = 0; i < reflection->FieldSize(message, field); ++i) {
+        const Message& item = reflection->GetRepeatedMessage(message, field, i);
+        out << YAML::Key << YAML::DoubleQuoted << NameOf(item) << YAML::Value;
+        Emit(item, out, /*with_name=*/false);
+      }
+      out << YAML::EndMap;
     } else if (field->is_repeated()) {
       out << YAML::BeginSeq;
       for (int i = 0; i < reflection->FieldSize(message, field); ++i) {
@@ -117,8 +132,9 @@ void CollectKeys(const Message& message, const std::string& prefix,
                       : FormatScalar(message, field, 0);
     } else if (field->is_repeated()) {
       for (int i = 0; i < reflection->FieldSize(message, field); ++i) {
-        CollectKeys(reflection->GetRepeatedMessage(message, field, i),
-                    absl::StrCat(key, ".", i, "."), keys);
+        const Message& item = reflection->GetRepeatedMessage(message, field, i);
+        const std::string name = IsByName(field) ? NameOf(item) : absl::StrCat(i);
+        CollectKeys(item, absl::StrCat(key, ".", name, "."), keys);
       }
     } else {
       const Message& child = reflection->GetMessage(message, field);
