@@ -309,6 +309,8 @@ absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earl
 
 absl::Status Run(const ServerFlags& flags, Console& console) {
   ASSIGN_OR_RETURN(const Address address, flags.ListenAddress());
+  // The rest is for the dense weights, and for checkpoints and messages on their way.
+  ASSIGN_OR_RETURN(const size_t table_memory, flags.serving.TableMemory(0.75));
   const auto folder = std::make_shared<std::filesystem::path>(flags.serving.out);
   std::filesystem::path& out = *folder;
   std::optional<CheckedJob> job;
@@ -338,7 +340,7 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
   const absl::Cleanup release_monitor = [&] { events.Close(); };
   ASSIGN_OR_RETURN(ListenOptions listen, PrepareToListen(flags, address, given, events));
   if (monitor) listen.page_url = monitor->url();
-  EventLoop loop(*disk, events);
+  EventLoop loop(*disk, events, table_memory);
   const Server server{flags, listen, supervisor_pipe, watcher, loop};
   const absl::Status outcome = [&]() -> absl::Status {
     const bool leads = job && flags.index() == 0;

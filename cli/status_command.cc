@@ -76,6 +76,12 @@ std::string ToText(const v1::JobStatus& status) {
   if (!status.checkpoint_error().empty()) {
     absl::StrAppend(&text, "the latest failed: ", Printable(status.checkpoint_error()), "\n");
   }
+  for (const v1::JobStatus::Table& table : status.tables()) {
+    absl::StrAppendFormat(&text, "table %s: %s rows in %s bytes; %s hits, %s misses\n",
+                          Printable(table.name()), FormatCount(table.rows()),
+                          FormatCount(table.bytes()), FormatCount(table.hits()),
+                          FormatCount(table.misses()));
+  }
   return absl::StrCat(text, "\n", FormatWorkers(status));
 }
 

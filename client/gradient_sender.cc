@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 
+#include "common/net/row_messages.h"
 #include "common/tensor/chunks.h"
 
 namespace accrual {
@@ -40,6 +41,15 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
       v1::ClientMessage message;
       message.set_restart(true);
       return std::exchange(self->sent_, {}).empty() || write(message);
+    });
+  }
+
+  void SendRows(const RowSet& rows, Buckets buckets) {
+    ForEachRowMessage(rows, buckets, [&](const std::vector<RowSlice>& slices) {
+      v1::ClientMessage message;
+      for (const RowSlice& slice : slices)
+        *message.add_rows() = slice.ToMessage(/*with_values=*/true);
+      connection_.Send(std::move(message));
     });
   }
 
@@ -181,7 +191,11 @@ void GradientSender::Finish(const LeaseResult& result, bool has_chunks) {
   if (!has_chunks && (!result.contribution || message.trailer().non_finite())) {
     return leader.Send(std::move(message));
   }
-  for (const auto& stream : streams_) stream->SendRest(message, result.contribution);
+  const auto shards = static_cast<int>(streams_.size());
+  for (int shard = 0; shard < shards; ++shard) {
+    streams_[shard]->SendRows(result.rows, Buckets().Part(shard, shards));
+    streams_[shard]->SendRest(message, result.contribution);
+  }
 }
 
 }  // namespace accrual

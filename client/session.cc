@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "client/gradient_sender.h"
+#include "client/row_puller.h"
 #include "client/weight_receiver.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
@@ -93,13 +94,15 @@ class Session {
       if (message.has_constant()) external_->OnConstant(std::move(*message.mutable_constant()));
     } while (!message.has_seat());
     seat_ = message.seat();
-    RETURN_IF_ERROR(CheckSeat(seat_, external_ != nullptr ? seat_.graph() : welcome.graph()));
+    const v1::Graph& graph = seat_.has_graph() ? seat_.graph() : welcome.graph();
+    RETURN_IF_ERROR(CheckSeat(seat_, graph));
     RETURN_IF_ERROR(DialFollowers());
     if (external_ != nullptr) external_->OnSeat(seat_);
     std::vector<Connection*> connections = {&leader_};
     for (const auto& follower : followers_) connections.push_back(follower.get());
     const v1::Training& training = welcome.job().training();
     sender_ = std::make_unique<GradientSender>(seat_, connections, training, ready->lanes());
+    puller_ = std::make_unique<RowPuller>(graph, connections);
     const bool shares = PushCodec(training).plain() && leader_.shared_memory().peer_accepts();
     spdlog::info("joined job {} through {} with {} lane(s): {}", Printable(welcome.job().name()),
                  shares ? "shared memory" : "gRPC", ready->lanes(),
@@ -177,12 +180,14 @@ class Session {
         .on_result = std::bind_front(&Session::Push, this),
         .on_gradient = std::bind_front(&Session::PushAhead, this),
         .watch = &watch_,
-        .tell = [this](v1::ClientMessage message) { leader_.Send(std::move(message)); }};
+        .tell = [this](v1::ClientMessage message) { leader_.Send(std::move(message)); },
+        .pull = std::bind_front(&Session::Pull, this)};
     if (PushCodec(training).plain() && !(shares && followers_.empty()))
       callbacks.on_bucket = std::bind_front(&Session::PushBucket, this);
     const std::unique_ptr<LeaseRunner> runner = trainer_.Start(std::move(callbacks));
     const absl::Cleanup wake_runner = [&] {
       weights.Abandon();
+      puller_->Abandon();
       ending.emplace(&watch_, limits, nullptr);
     };
     std::vector<std::jthread> readers;
@@ -203,6 +208,7 @@ class Session {
                                         std::make_move_iterator(message.mutable_leases()->end())},
                                        arriving));
       }
+      if (message.has_pulled()) RETURN_IF_ERROR(puller_->Take(message.pulled()));
       if (!message.has_weights()) continue;
       const absl::Status status = weights.Take(0, leader_, message.weights());
       if (status.ok()) continue;
@@ -223,7 +229,9 @@ class Session {
     bool served = false;
     for (v1::ServerMessage message; follower.Receive(message); message.Clear()) {
       served = true;
-      const absl::Status status = weights.Take(shard, follower, message.weights());
+      const absl::Status status = message.has_pulled()
+                                      ? puller_->Take(message.pulled())
+                                      : weights.Take(shard, follower, message.weights());
       if (status.ok()) continue;
       if (!absl::IsUnavailable(status)) {
         Push(status);
@@ -238,6 +246,11 @@ class Session {
     if (!IsLoss(end) || stop.stop_requested() || finishing_) return;
     if (!served) unreachable_ = true;
     leader_.Cancel();
+  }
+
+  absl::Status Pull(const v1::Lease& lease, RowSet& rows) {
+    const StallWatch::Waiting waiting(watch_);
+    return puller_->Pull(lease, rows);
   }
 
   void PushAhead(const v1::Lease& lease, const HostBuffer& contribution, size_t begin) {
@@ -279,6 +292,7 @@ class Session {
   double heartbeat_seconds_ = 0;
   v1::Seat seat_;
   std::vector<std::unique_ptr<Connection>> followers_;  // Shard 1 first.
+  std::unique_ptr<RowPuller> puller_;
   std::mutex push_mutex_;
   // Guarded by push_mutex_ while there are other threads.
   std::unique_ptr<GradientSender> sender_;

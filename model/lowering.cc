@@ -97,6 +97,7 @@ LayerSpec ToSpec(const v1::Layer& layer, const Shape& x, const Shape& other, con
     case v1::Layer::kFlatten:
     case v1::Layer::kReshape:
       return {.kind = kFlatten};
+    case v1::Layer::kEmbedding:
     case v1::Layer::KIND_NOT_SET:
       break;
   }
@@ -125,11 +126,13 @@ class Lowering {
   void AddNode(int index) {
     using enum LayerKind;
     const v1::Node& node = graph_.nodes(index);
-    std::vector<int> inputs = InputsOf(graph_, index);
+    const bool given = node.layer().has_embedding();
+    std::vector<int> inputs = given ? std::vector<int>() : InputsOf(graph_, index);
     const Shape x = inputs.empty() ? Shape() : ShapeOf(graph_, inputs.front());
     const Shape y = ShapeOf(graph_, index + 1);
     Operation operation{
         ToSpec(node.layer(), x, inputs.size() > 1 ? ShapeOf(graph_, inputs[1]) : Shape(), y)};
+    operation.given = given;
     LayerSpec& spec = operation.spec;
     if (spec.kind == kFlatten) {
       return forms_.push_back(ToDims(x) == ToDims(y) ? Forms(forms_[inputs.front()])
@@ -255,6 +258,7 @@ std::vector<Operation> Lower(const v1::Graph& graph, const Device& device, Preci
     if (spec.kind == LayerKind::kAdd)
       spec.input_gradient |= std::exchange(spec.other_gradient, false);
     operation.has_backward = spec.input_gradient || spec.other_gradient || spec.weight_gradient ||
+                             operation.given ||
                              (operation.mean != nullptr && !spec.fixed_statistics);
     operation.plain = IsPlainLayer(spec.kind) || spec.kind == LayerKind::kFlatten ||
                       spec.kind == LayerKind::kSparseLinear ||

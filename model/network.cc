@@ -131,6 +131,7 @@ absl::Status Network::Backward(const Step& step) {
   if (step.overlap != nullptr && step.overlap->on_gradient) cuts = step.overlap->cuts;
   for (size_t i = plan->size(); i-- > 0;) {
     const Operation& operation = operations_[i];
+    if (operation.given) break;
     if (operation.has_backward) RETURN_IF_ERROR(Backward(step, i, (*plan)[i]));
     if (i >= FirstOperation(step)) outputs_[i].Discard();  // A step may run twice on its features.
     (*plan)[i].saved->Discard();

@@ -55,6 +55,11 @@ class Network {
   // Where a feeder may put the features as the device stores them, and then pass as the step's.
   std::optional<ImageTarget> image_target();
 
+  // With an embedding layer, a step's features must be this, which holds that layer's output.
+  Buffer& embedded() { return outputs_.front(); }
+  // Its gradient, after Backward.
+  Buffer& embedded_gradient() { return gradients_[gradient_plan_.steps.front().dy]; }
+
   // Must come before each step. Returns whether it has to pack the weights, since they are new.
   bool SwitchTo(const Buffer& weights);
 

@@ -23,6 +23,9 @@ struct Operation {
   bool plain = true;          // Whether the output is float32 in PyTorch's order.
   bool defers = false;        // See Device::DefersWeightGradient.
   bool has_backward = false;  // Whether its output needs a gradient.
+  // An embedding layer, which the network does not run: its output is given, and its gradient
+  // taken.
+  bool given = false;
 
   bool has_parameters() const { return weight != nullptr || mean != nullptr; }
 };

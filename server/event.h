@@ -11,6 +11,7 @@
 
 #include "common/base/disk.h"
 #include "common/net/connection.h"
+#include "common/tensor/rows.h"
 #include "proto/status.pb.h"
 #include "server/peer_stream.h"
 
@@ -27,6 +28,7 @@ struct Received {
   bool shared = false;        // It came through shared memory.
   // The stream is not read while this lives, so no peer can flood the server.
   std::shared_ptr<void> receipt = nullptr;
+  RowSet rows = {};  // With a trailer: all that came before it, unchecked.
 };
 
 // The end of a contribution, whose rest is still to come. Only `values` from `begin` on may be
@@ -49,6 +51,8 @@ struct LeaderConnected {
 };
 struct Ordered {
   v1::Order order;
+  // Only so many live at a time, or a leader could send rows faster than they are loaded.
+  std::shared_ptr<void> receipt = nullptr;
 };
 struct LeaderLost {
   absl::Status reason;
@@ -59,6 +63,11 @@ struct LeaderLost {
 struct Saved {
   std::string file;
   absl::Status status;
+};
+
+// A background task has ended, and this is what follows from it on the server's thread.
+struct Done {
+  std::function<void()> then;
 };
 
 // A request for the status. The answer is sent when the event is destroyed.
@@ -78,9 +87,9 @@ struct Interrupt {};
 
 }  // namespace event
 
-using Event =
-    std::variant<event::Tick, event::Received, event::Partial, event::Left, event::LeaderConnected,
-                 event::Ordered, event::LeaderLost, event::Saved, event::Asked, event::Interrupt>;
+using Event = std::variant<event::Tick, event::Received, event::Partial, event::Left,
+                           event::LeaderConnected, event::Ordered, event::LeaderLost, event::Saved,
+                           event::Done, event::Asked, event::Interrupt>;
 
 inline constexpr double kTickSeconds = 0.05;
 
@@ -94,6 +103,7 @@ struct Runtime {
   Clock clock;
   // Runs tasks in order, on another thread. What one returns comes back as an event.
   std::function<void(Task)> background;
+  size_t table_memory = SIZE_MAX;  // In bytes.
 };
 
 // The state machine of one server process. It takes events one at a time, and knows no gRPC.

@@ -19,27 +19,12 @@
 namespace accrual {
 namespace {
 
-// K, M, G and T are powers of 1024, with or without B or iB.
-absl::StatusOr<size_t> ParseSize(const std::string& text) {
-  const std::string upper = absl::AsciiStrToUpper(text);
-  std::string_view number = absl::StripSuffix(absl::StripSuffix(upper, "B"), "I");
-  const size_t unit =
-      number.empty() ? std::string_view::npos : std::string_view("KMGT").find(number.back());
-  if (unit != std::string_view::npos) number.remove_suffix(1);
-  double value = 0;
-  if (absl::SimpleAtod(number, &value)) {
-    if (unit != std::string_view::npos) value = std::ldexp(value, 10 * static_cast<int>(unit + 1));
-    if (value >= 1 && value < 1e18) return static_cast<size_t>(value);
-  }
-  return BadInput("--device-memory: '", text, "' is not a size; write it as in 512M or 6G");
-}
-
 absl::StatusOr<CacheOptions> ParseCacheOptions(const DeviceFlags& flags) {
   CacheOptions options{.budget = std::nullopt, .eager_free = flags.eager_free};
   if (flags.eviction == "lfu") options.eviction = Eviction::kLfu;
   if (flags.eviction == "min_evict") options.eviction = Eviction::kMinEvict;
   if (!flags.device_memory.empty()) {
-    ASSIGN_OR_RETURN(options.budget, ParseSize(flags.device_memory));
+    ASSIGN_OR_RETURN(options.budget, ParseSize("--device-memory", flags.device_memory));
   }
   return options;
 }
@@ -160,6 +145,20 @@ std::vector<std::string> DeviceFlags::ToArguments() const {
   if (sync_kernels) arguments.emplace_back("--sync-kernels");
   if (no_overlap) arguments.emplace_back("--no-overlap");
   return arguments;
+}
+
+absl::StatusOr<size_t> ParseSize(std::string_view flag, const std::string& text) {
+  const std::string upper = absl::AsciiStrToUpper(text);
+  std::string_view number = absl::StripSuffix(absl::StripSuffix(upper, "B"), "I");
+  const size_t unit =
+      number.empty() ? std::string_view::npos : std::string_view("KMGT").find(number.back());
+  if (unit != std::string_view::npos) number.remove_suffix(1);
+  double value = 0;
+  if (absl::SimpleAtod(number, &value)) {
+    if (unit != std::string_view::npos) value = std::ldexp(value, 10 * static_cast<int>(unit + 1));
+    if (value >= 1 && value < 1e18) return static_cast<size_t>(value);
+  }
+  return BadInput(flag, ": '", text, "' is not a size; write it as in 512M or 6G");
 }
 
 void AddTransportFlag(CLI::App& app, std::string& transport) {

@@ -1,6 +1,7 @@
 #include "cli/flags/server_flags.h"
 
 #include "cli/flags/device_flags.h"
+#include "common/base/host.h"
 #include "common/base/status.h"
 #include "server/schedule/shard_layout.h"
 
@@ -63,6 +64,11 @@ absl::StatusOr<Address> ServerFlags::ListenAddress() const {
   return ParseAddress(peers.empty() ? "127.0.0.1:7070" : peers[index()]);
 }
 
+absl::StatusOr<size_t> ServingFlags::TableMemory(double default_share) const {
+  if (!table_memory.empty()) return ParseSize("--table-memory", table_memory);
+  return static_cast<size_t>(default_share * static_cast<double>(UsableMemory()));
+}
+
 void ServingFlags::AddTo(CLI::App& app) {
   app.add_option("--out", out, "The output folder (default: runs/NAME)")->type_name("DIR");
   app.add_flag("--overwrite", overwrite, "Replaces the run in the output folder");
@@ -75,6 +81,9 @@ void ServingFlags::AddTo(CLI::App& app) {
   AddSecondsFlag(app, "--hang-timeout", hang_timeout,
                  "How long work may stand still before its worker is replaced; 0 is for ever")
       ->capture_default_str();
+  app.add_option("--table-memory", table_memory,
+                 "For each server's tables, as in 48G (default: most of the host's or container's)")
+      ->type_name("SIZE");
   AddTransportFlag(app, transport);
   app.add_option("--trace", trace, "Writes a timeline that Perfetto opens")->type_name("FILE");
   app.add_option("--monitor", monitor, "Serves a live page, /metrics and /healthz there")

@@ -26,8 +26,11 @@ struct ServingFlags {
   std::string monitor;
   std::string transport = "auto";
   std::filesystem::path trace;
+  std::string table_memory;
 
   void AddTo(CLI::App& app);
+  // In bytes. By default, the tables get that share of the usable memory.
+  absl::StatusOr<size_t> TableMemory(double default_share) const;
 };
 
 struct ServerFlags {

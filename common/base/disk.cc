@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <tuple>
 
 #include "common/base/status.h"
@@ -39,14 +40,13 @@ class LocalDisk : public Disk {
   absl::StatusOr<Bytes> Read(std::string_view name) const override { return MapFile(root_ / name); }
 
   absl::Status Write(std::string_view name, const std::vector<std::string_view>& parts) override {
-    const std::filesystem::path path = root_ / name;
-    if (mkdir(path.parent_path().c_str(), 0777) == 0) RETURN_IF_ERROR(SyncFolder(root_));
-    return WriteFile(path, parts);
+    RETURN_IF_ERROR(MakeFolders(name));
+    return WriteFile(root_ / name, parts);
   }
 
   absl::Status WriteEnd(std::string_view name, size_t offset, std::string_view text) override {
     const std::filesystem::path path = root_ / name;
-    if (offset == 0) mkdir(path.parent_path().c_str(), 0777);
+    if (offset == 0) RETURN_IF_ERROR(MakeFolders(name));
     const FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
     if (!file.valid()) return FileError(path, "write it");
     // Never extends the file: one that was removed and recreated would be padded with zeros.
@@ -57,17 +57,35 @@ class LocalDisk : public Disk {
     return status;
   }
 
+  absl::Status Sync(std::string_view name) override {
+    const std::filesystem::path path = root_ / name;
+    const FileDescriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+    if (!file.valid() || fsync(file.get()) != 0) return FileError(path, "write it");
+    return SyncFolder(path.parent_path());
+  }
+
   absl::Status Rename(std::string_view from, std::string_view to) override {
     if (rename((root_ / from).c_str(), (root_ / to).c_str()) == 0) return absl::OkStatus();
     return FileError(root_ / from, "rename it");
   }
 
   absl::Status Remove(std::string_view name) override {
-    if (unlink((root_ / name).c_str()) == 0 || errno == ENOENT) return absl::OkStatus();
+    if (std::remove((root_ / name).c_str()) == 0 || errno == ENOENT) return absl::OkStatus();
     return FileError(root_ / name, "remove it");
   }
 
  private:
+  // A failure to make one shows when the file is opened.
+  absl::Status MakeFolders(std::string_view name) const {
+    mkdir(root_.c_str(), 0777);
+    std::filesystem::path parent = root_;
+    for (const std::filesystem::path& part : std::filesystem::path(name).parent_path()) {
+      if (mkdir((parent / part).c_str(), 0777) == 0) RETURN_IF_ERROR(SyncFolder(parent));
+      parent /= part;
+    }
+    return absl::OkStatus();
+  }
+
   const std::shared_ptr<const std::filesystem::path> folder_;
   const std::filesystem::path& root_ = *folder_;
 };

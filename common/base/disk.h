@@ -25,12 +25,14 @@ class Disk {
   virtual absl::StatusOr<std::vector<std::string>> List(std::string_view folder) const = 0;
   virtual absl::StatusOr<Bytes> Read(std::string_view name) const = 0;
 
-  // Both create the file's folder. This one is atomic, like WriteFile.
+  // Both create the file's folders. This one is atomic, like WriteFile.
   virtual absl::Status Write(std::string_view name, const std::vector<std::string_view>& parts) = 0;
   // Replaces the file's end, from `offset` on. Not synced, and on failure it ends at `offset`.
   virtual absl::Status WriteEnd(std::string_view name, size_t offset, std::string_view text) = 0;
+  // Makes what WriteEnd has written survive a power loss.
+  virtual absl::Status Sync(std::string_view name) = 0;
   virtual absl::Status Rename(std::string_view from, std::string_view to) = 0;
-  // A file that does not exist is no failure.
+  // A file, or a folder that is empty. One that does not exist is no failure.
   virtual absl::Status Remove(std::string_view name) = 0;
 };
 

@@ -25,6 +25,28 @@ std::optional<double> QuotaOf(const std::filesystem::path& folder) {
   return quota / period;
 }
 
+// The folders of the process's cgroup and its ancestors, for that controller.
+std::vector<std::filesystem::path> CgroupFolders(const std::filesystem::path& root,
+                                                 const std::string& controller) {
+  std::vector<std::filesystem::path> folders;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
+    if (fields.size() != 3) continue;
+    const std::vector<std::string> controllers = absl::StrSplit(fields[1], ',');
+    const bool unified = fields[1].empty();
+    if (!unified && !absl::c_linear_search(controllers, controller)) continue;
+    const std::filesystem::path mount = root / "sys/fs/cgroup" / (unified ? "" : controller);
+    // A container may see the host's path here, with its own group mounted at the top.
+    for (auto group = std::filesystem::path(fields[2]).relative_path();;
+         group = group.parent_path()) {
+      folders.push_back(mount / group);
+      if (group.empty()) break;
+    }
+  }
+  return folders;
+}
+
 }  // namespace
 
 std::string HostName() {
@@ -34,24 +56,21 @@ std::string HostName() {
 
 std::optional<double> CgroupCpuQuota(const std::filesystem::path& root) {
   std::optional<double> tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    const std::vector<std::string> controllers = absl::StrSplit(fields[1], ',');
-    const bool unified = fields[1].empty();
-    if (!unified && !absl::c_linear_search(controllers, "cpu")) continue;
-    const std::filesystem::path mount = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/cpu");
-    // A container may see the host's path here, with its own group mounted at the top.
-    for (auto group = std::filesystem::path(fields[2]).relative_path();;
-         group = group.parent_path()) {
-      if (const std::optional<double> quota = QuotaOf(mount / group)) {
-        tightest = std::min(*quota, tightest.value_or(*quota));
-      }
-      if (group.empty()) break;
-    }
+  for (const std::filesystem::path& folder : CgroupFolders(root, "cpu")) {
+    if (const std::optional<double> quota = QuotaOf(folder))
+      tightest = std::min(*quota, tightest.value_or(*quota));
   }
   return tightest;
+}
+
+size_t UsableMemory(const std::filesystem::path& root) {
+  auto bytes = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  for (const std::filesystem::path& folder : CgroupFolders(root, "memory")) {
+    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
+      if (size_t limit = 0; std::ifstream(folder / file) >> limit) bytes = std::min(bytes, limit);
+    }
+  }
+  return bytes;
 }
 
 int UsableCpus() {

@@ -46,6 +46,8 @@ class MemoryDisk : public Disk {
     return absl::OkStatus();
   }
 
+  absl::Status Sync(std::string_view) override { return absl::OkStatus(); }
+
   absl::Status Rename(std::string_view from, std::string_view to) override {
     files[std::string(to)] = files.at(std::string(from));
     return Remove(from);

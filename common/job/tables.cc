@@ -9,6 +9,9 @@
 namespace accrual {
 namespace {
 
+// A row with its state must fit in one message.
+constexpr int kMaxDim = 65536;
+
 // Momentum and decay act on every row in every update, so they do not carry over.
 v1::RowOptimizer NearestTo(const v1::Optimizer& dense) {
   v1::RowOptimizer rule;
@@ -73,6 +76,8 @@ absl::Status Resolve(const v1::Job& job, v1::Table& table) {
   settings.clear_name();
   settings.set_min_count(std::max(settings.min_count(), 1));
   const std::string key = absl::StrCat("tables.", table.name());
+  if (table.dim() < 1 || table.dim() > kMaxDim)
+    return BadInput(key, ": a row must have 1 to ", FormatCount(kMaxDim), " values");
   if (rule.betas_size() == 1)
     return BadInput(key, ".optimizer.betas: needs two values, as in [0.9, 0.999]");
   if (table.has_tensor() && (settings.min_count() > 1 || settings.has_evict_after_rounds())) {

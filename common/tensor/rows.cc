@@ -71,6 +71,12 @@ std::span<const RowId> Buckets::Within(std::span<const RowId> ids) const {
           std::ranges::lower_bound(ids, end, {}, BucketOf)};
 }
 
+void AppendIds(std::string_view bytes, std::vector<RowId>& ids) {
+  const size_t count = bytes.size() / sizeof(RowId);
+  ids.resize(ids.size() + count);
+  bytes.copy(reinterpret_cast<char*>(std::span(ids).last(count).data()), count * sizeof(RowId));
+}
+
 void AddRows(RowSet& sum, const RowSet& term) {
   for (const auto& [table, rows] : term) sum[table] = Merge(sum[table], rows);
 }

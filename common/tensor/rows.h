@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "common/tensor/host_buffer.h"
@@ -41,6 +42,12 @@ struct RowList {
   std::vector<RowId> ids;  // Ascending.
   HostBuffer values = {};  // Row by row.
 };
+
+// The most that one message holds of rows.
+inline constexpr size_t kMaxRowMessageBytes = size_t{2} << 20;
+
+// From their bytes in a message.
+void AppendIds(std::string_view bytes, std::vector<RowId>& ids);
 
 // By index into Graph.tables.
 using RowSet = std::map<int, RowList>;

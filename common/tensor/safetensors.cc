@@ -131,10 +131,16 @@ void Decode(const v1::Parameter& constant, std::string_view constants, float* va
   }
 }
 
+std::string SafetensorsHeader(std::string json) {
+  json.resize((json.size() + 7) / 8 * 8, ' ');
+  const uint64_t length = json.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + json;
+}
+
 absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
                          const HostBuffer& weights, std::string_view constants) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
-  std::vector<std::string_view> parts(2);  // The header's length and text come first.
+  std::vector<std::string_view> parts(1);  // The header comes first.
   std::deque<std::string> unpacked;
   const auto type_of = [](const v1::Parameter& tensor) {
     return tensor.has_content() ? tensor.content().dtype() : StoredType(tensor);
@@ -163,11 +169,8 @@ absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& gra
       offset += size;
     }
   }
-  std::string text = header.dump();
-  text.resize((text.size() + 7) / 8 * 8, ' ');
-  const uint64_t length = text.size();
-  parts[0] = {reinterpret_cast<const char*>(&length), sizeof(length)};
-  parts[1] = text;
+  const std::string text = SafetensorsHeader(header.dump());
+  parts[0] = text;
   return disk.Write(name, parts);
 }
 

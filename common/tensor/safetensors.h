@@ -24,6 +24,9 @@ std::string_view BytesOf(const v1::Parameter& constant, std::string_view constan
 // Writes its values as the flat buffer holds a tensor of its kind.
 void Decode(const v1::Parameter& constant, std::string_view constants, float* values);
 
+// What a file has before its tensors, from the JSON that describes them.
+std::string SafetensorsHeader(std::string json);
+
 // A tied tensor is stored under each of its names. Equal weights give equal bytes. Without
 // `constants`, the file leaves them out.
 absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,

@@ -86,6 +86,12 @@ uint64_t Checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), byt
 
 absl::Status WriteCheckpoint(Disk& disk, Checkpoint checkpoint) {
   v1::Manifest& manifest = checkpoint.manifest;
+  if (!checkpoint.rows.empty()) {
+    RowFileWriter writer(disk, absl::StrCat(CheckpointName::Of(manifest).file(), kStartRowsSuffix));
+    RETURN_IF_ERROR(writer.Append(checkpoint.rows));
+    manifest.clear_row_files();
+    ASSIGN_OR_RETURN(*manifest.add_row_files(), writer.Finish());
+  }
   manifest.clear_checksums();
   std::vector<std::string_view> parts(1);
   for (const HostBuffer& buffer : checkpoint.buffers) {
@@ -123,6 +129,9 @@ absl::StatusOr<Checkpoint> ReadCheckpoint(const Disk& disk, const CheckpointName
     if (Checksum(buffer.bytes()) != checksum) {
       return Damaged(disk, name, "its tensors do not match their checksum");
     }
+  }
+  for (const v1::RowFile& file : checkpoint.manifest.row_files()) {
+    RETURN_IF_ERROR(ReadRowFile(disk, file, checkpoint.rows));
   }
   return checkpoint;
 }

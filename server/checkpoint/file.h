@@ -11,11 +11,12 @@
 #include "common/base/disk.h"
 #include "common/tensor/host_buffer.h"
 #include "proto/checkpoint.pb.h"
+#include "server/checkpoint/row_file.h"
 
 namespace accrual {
 
 inline constexpr std::string_view kCheckpointFolder = "checkpoints";
-inline constexpr uint32_t kCheckpointFormat = 3;
+inline constexpr uint32_t kCheckpointFormat = 4;
 
 // Ordered from old to new. Within an incarnation, a version has only one content.
 struct CheckpointId {
@@ -46,11 +47,13 @@ struct Checkpoint {
   v1::Manifest manifest;
   // The weights, and then the optimizer's state unless that is new.
   std::vector<HostBuffer> buffers;
+  // Those of the manifest's row files. A later record of an id replaces an earlier one.
+  RowBlocks rows = {};
 };
 
 uint64_t Checksum(std::string_view bytes);
 
-// Fills in the checksums.
+// Fills in the checksums. Any `rows` go into a new file, in place of those that the manifest names.
 absl::Status WriteCheckpoint(Disk& disk, Checkpoint checkpoint);
 
 // These two fail with kDataLoss if the file is damaged or unreadable, and count one of a later

@@ -15,19 +15,38 @@ namespace accrual {
 namespace {
 
 // Shard 0 also removes what was gathered from another number of shards.
-absl::Status RemoveOld(Disk& disk, const v1::Order::Prune& order, int shard, int shards) {
+absl::Status RemoveOld(Disk& disk, const v1::Order::Prune& order, const RowFiles& in_use, int shard,
+                       int shards) {
   ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));
+  const auto remove = [&](const std::string& file) {
+    return disk.Remove(absl::StrCat(kCheckpointFolder, "/", file));
+  };
   std::set<CheckpointId> keep;
   for (const std::string& file : order.keep()) keep.insert(CheckpointId::Of(file));
+  std::set<std::string> row_files;
+  std::vector<CheckpointName> staying;
   for (const std::string& file : files) {
+    const std::string_view stem = WithoutRowSuffix(file);
     const std::optional<CheckpointName> name =
-        CheckpointName::Parse(absl::StripSuffix(file, kPartialSuffix));
-    if (!name || name->id > CheckpointId::Of(order.through())) continue;
-    const bool own = name->shard == shard || (shard == 0 && name->shards != shards);
-    if (own && (!keep.contains(name->id) || file.ends_with(kPartialSuffix))) {
-      RETURN_IF_ERROR(disk.Remove(absl::StrCat(kCheckpointFolder, "/", file)));
+        CheckpointName::Parse(absl::StripSuffix(stem, kPartialSuffix));
+    if (!name || (name->shard != shard && (shard > 0 || name->shards == shards))) continue;
+    const bool old = name->id <= CheckpointId::Of(order.through());
+    if (stem != file) {
+      if (old) row_files.insert(file);
+    } else if (old && (!keep.contains(name->id) || file.ends_with(kPartialSuffix))) {
+      RETURN_IF_ERROR(remove(file));
+    } else if (!file.ends_with(kPartialSuffix)) {
+      staying.push_back(*name);
     }
   }
+  for (const v1::RowFile& file : in_use) row_files.erase(file.name());
+  for (size_t i = 0; i < staying.size() && !row_files.empty(); ++i) {
+    const absl::StatusOr<v1::Manifest> manifest = ReadManifest(disk, staying[i]);
+    // It may be readable again later, so all stay until it has been pruned itself.
+    if (!manifest.ok()) return absl::OkStatus();
+    for (const v1::RowFile& file : manifest->row_files()) row_files.erase(file.name());
+  }
+  for (const std::string& file : row_files) RETURN_IF_ERROR(remove(file));
   return absl::OkStatus();
 }
 
@@ -96,8 +115,10 @@ absl::StatusOr<Checkpoint> CheckpointStore::LoadWhole(const CheckpointName& any)
     for (size_t i = 0; i < part.buffers.size(); ++i) {
       std::ranges::copy(part.buffers[i].span(), whole.buffers[i].data() + filled);
     }
+    whole.rows.insert(whole.rows.end(), part.rows.begin(), part.rows.end());
     filled = range.end();
   }
+  whole.manifest.clear_row_files();
   whole.manifest.mutable_shard()->set_count(1);
   whole.manifest.mutable_shard()->set_end(size);
   return whole;
@@ -194,9 +215,9 @@ void ShardStore::Save(Checkpoint checkpoint) const {
   });
 }
 
-void ShardStore::Prune(const v1::Order::Prune& order) const {
-  runtime_.background([&disk = runtime_.disk, order, shard = shard_, shards = shards_] {
-    const absl::Status status = RemoveOld(disk, order, shard, shards);
+void ShardStore::Prune(const v1::Order::Prune& order, const RowFiles& in_use) const {
+  runtime_.background([&disk = runtime_.disk, order, in_use, shard = shard_, shards = shards_] {
+    const absl::Status status = RemoveOld(disk, order, in_use, shard, shards);
     if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
     return std::nullopt;
   });

@@ -62,6 +62,7 @@ class ShardStore {
   ShardStore(const Runtime& runtime, int shard, int shards);
 
   CheckpointStore& files() { return files_; }
+  const Runtime& runtime() const { return runtime_; }
 
   // For a follower, it lists only that shard's files.
   absl::StatusOr<v1::Holdings> Holdings() const;
@@ -70,7 +71,8 @@ class ShardStore {
 
   // Both work in the background. Save ends in an event::Saved.
   void Save(Checkpoint checkpoint) const;
-  void Prune(const v1::Order::Prune& order) const;
+  // Row files go once neither a checkpoint nor `in_use` names them.
+  void Prune(const v1::Order::Prune& order, const RowFiles& in_use) const;
 
  private:
   std::string IncarnationFile() const;

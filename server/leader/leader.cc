@@ -57,6 +57,7 @@ void Leader::Handle(Event event) {
                    if (phase_ != Phase::kRunning) return;
                    rounds_->OnSaved(saved.file, std::string(saved.status.message()));
                  },
+                 [](event::Done& done) { done.then(); },
                  [&](event::Tick&) { OnTick(); },
                  [&](event::Interrupt&) { Stop(Interrupted()); },
                  [](auto&) {},
@@ -125,6 +126,8 @@ absl::Status Leader::OnReport(int shard, const v1::Report& report) {
     rounds_->Halt();
   } else if (report.has_started()) {
     member.started = phase_ == Phase::kStarting && report.started() == rounds_->incarnation();
+  } else if (phase_ == Phase::kStarting && report.has_tables_full()) {
+    Stop(absl::ResourceExhaustedError(Printable(report.tables_full())));
   } else if (phase_ != Phase::kRunning) {
     return absl::OkStatus();  // A checkpoint from before the rollback.
   } else if (report.has_joined()) {
@@ -203,12 +206,14 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
   std::string constants = std::exchange(first_worker.initial_constants, {});
   if (std::exchange(first_worker.asked, false)) {
     source = FromWeights(std::exchange(first_worker.initial_weights, {}));
+    source.rows = TakeTableTensors(graph_, constants);
     spdlog::info("{} registered a model of {} tensors", first_worker.name,
                  FormatCount(graph_.parameters_size() + graph_.constants_size()));
   } else if (IsExternal(job_)) {
     constants = CarryOver(std::exchange(options_.start_constants, {}).view, source, graph_);
   }
   if (source.manifest.has_job()) {
+    RETURN_IF_ERROR(CheckSameTables(source.manifest.graph(), graph_));
     RETURN_IF_ERROR(
         CheckSameMeaning(source.manifest.record().preprocessing(), first.preprocessing()));
   }
@@ -252,12 +257,15 @@ absl::Status Leader::Resume(int64_t incarnation) {
 
   std::vector<CheckpointId> kept = recovery->kept;
   rounds_.reset();
+  launched_ = false;
+  Checkpoint own = Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_);
+  v1::Manifest resumed = own.manifest;
+  Shard::State state(StartOrder(resumed), shards_.front(), runtime_.table_memory);
+  RETURN_IF_ERROR(state.Load(std::move(own)));
   rounds_ = std::make_unique<RoundLoop>(
       RoundLoop::Context{job_, graph_, constants_.view, runtime_, store_, workers_, followers_,
                          options_.watchers, hangs_},
-      Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_), shards_,
-      std::move(kept));
-  launched_ = false;
+      std::move(resumed), std::move(state), shards_, std::move(kept));
   phase_ = Phase::kStarting;
   return absl::OkStatus();
 }
@@ -298,6 +306,7 @@ absl::Status Leader::Train() {
     End(absl::OkStatus());
   } else if (rounds_->halted()) {
     if (!rounds_->written_constants().empty()) RETURN_IF_ERROR(MoveWrittenConstants());
+    if (!rounds_->room().ok()) stop_ = rounds_->room();
     RollBack();
   }
   return absl::OkStatus();

@@ -159,7 +159,7 @@ v1::Order::Start StartOrder(const v1::Manifest& manifest) {
 
 Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector<v1::Shard>& shards,
                       const Followers& followers) {
-  auto& [manifest, buffers] = recovery.checkpoint;
+  auto& [manifest, buffers, rows] = recovery.checkpoint;
   v1::Order::Start start = StartOrder(manifest);
   start.set_lease_seconds(lease_seconds);
   for (const v1::Shard& shard : shards | std::views::drop(1)) {
@@ -172,6 +172,11 @@ Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector
     }
     order.mutable_start()->set_buffers(static_cast<int>(buffers.size()));
     followers.Order(shard.index(), order);
+    for (const RowBlock& block : rows) {
+      if (!Buckets().Part(shard.index(), shard.count()).Overlaps(block.buckets())) continue;
+      order.set_row_block(ToCord(block));
+      followers.Order(shard.index(), order);
+    }
     for (const HostBuffer& buffer : buffers) {
       ForEachChunk(buffer.Slice(shard.begin(), shard.end()), [&](v1::Chunk chunk) {
         *order.mutable_state() = std::move(chunk);
@@ -183,6 +188,8 @@ Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector
     // A copy, so that the other shards' parts are freed once they are sent.
     if (buffer.size() > SizeOf(shards[0])) buffer = buffer.Slice(0, shards[0].end()).Copy();
   }
+  // They hold other buckets than shard 0 now has.
+  if (recovery.name.shards != followers.shards()) manifest.clear_row_files();
   return std::move(recovery.checkpoint);
 }
 

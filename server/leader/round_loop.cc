@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "common/base/status.h"
@@ -11,6 +10,7 @@
 #include "common/job/job.h"
 #include "common/tensor/device_memory.h"
 #include "server/leader/recovery.h"
+#include "server/leader/script_lease.h"
 #include "server/output/run_folder.h"
 #include "server/output/score.h"
 #include "server/schedule/shard_layout.h"
@@ -26,31 +26,29 @@ constexpr int kNonFiniteTries = 2;
 constexpr int kFailureTries = 3;
 // A worker that is further behind gets the whole weights instead of sparse changes.
 constexpr int kMaxRoundsOfChanges = 4;
-// Added to a lease's version, so that a worker tells these weights from the rounded ones.
-constexpr int64_t kUncompressed = int64_t{1} << 62;
 
 }  // namespace
 
-RoundLoop::RoundLoop(const Context& context, Checkpoint own, std::vector<v1::Shard> shards,
-                     std::vector<CheckpointId> kept)
+RoundLoop::RoundLoop(const Context& context, v1::Manifest manifest, Shard::State own,
+                     std::vector<v1::Shard> shards, std::vector<CheckpointId> kept)
     : context_(context),
-      manifest_(own.manifest),
-      validation_rows_(own.manifest.record().validation_data().rows()),
-      plan_(context.job, own.manifest.record().train_data().rows()),
-      shards_(context.followers, std::move(shards), StartOrder(own.manifest),
-              std::move(own.buffers),
+      manifest_(std::move(manifest)),
+      validation_rows_(manifest_.record().validation_data().rows()),
+      plan_(context.job, manifest_.record().train_data().rows()),
+      shards_(context.followers, std::move(shards), StartOrder(manifest_), std::move(own),
               {context.workers, context.store,
                [this](const v1::Report& report) { failure_.Update(OnReport(0, report)); },
                [this] { return ManifestNow(); }}),
+      tables_(context.graph, shards_, context.runtime),
       writer_(context.runtime, context.graph, context.constants, plan_, shards_.own().position(),
-              own.manifest.record(), context.watchers),
+              manifest_.record(), context.watchers),
       time_split_(*writer_.record().mutable_time(),
                   context.job.training().consistency() == v1::Training::BSP,
                   context.watchers.on_span),
-      scheduler_(plan_, validation_rows_,
-                 {.rounds = {own.manifest.position().rounds().begin(),
-                             own.manifest.position().rounds().end()},
-                  .first_lease = incarnation() << kLeaseBits}),
+      scheduler_(
+          plan_, validation_rows_,
+          {.rounds = {manifest_.position().rounds().begin(), manifest_.position().rounds().end()},
+           .first_lease = incarnation() << kLeaseBits}),
       pushes_(context.followers.shards()),
       checkpointer_(context.job.checkpoint(), shards_, std::move(kept), mark(), now()) {}
 
@@ -62,7 +60,7 @@ void RoundLoop::AddWorker(WorkerId id, int lanes) {
 int64_t RoundLoop::scripts() const {
   int64_t count = 0;
   for (const auto& [id, peer] : context_.workers.peers()) {
-    if (scheduler_.HasWorker(id)) count += DescribeWorker(id).lanes;
+    if (scheduler_.HasWorker(id) && peer.ready) count += peer.ready->lanes();
   }
   return count;
 }
@@ -99,6 +97,11 @@ void RoundLoop::OnFailure(WorkerId id, std::string_view reason) {
   }
 }
 
+void RoundLoop::OnTick() {
+  ticked_ = true;
+  tables_.OnTick();
+}
+
 void RoundLoop::OnSaved(std::string_view file, const std::string& error) {
   if (checkpointer_.OnSaved(file, error, now())) writer_.Checkpointed(saved_version());
 }
@@ -121,30 +124,11 @@ int64_t RoundLoop::BytesOf(const Codec& codec) const {
   return static_cast<int64_t>(bytes);
 }
 
-absl::Status RoundLoop::CheckFits(const Grant& grant, const v1::Trailer& trailer) const {
-  RETURN_IF_ERROR(CheckTrailer(trailer, grant.count));
-  if (grant.kind != v1::Lease::TRAIN || trailer.non_finite()) return absl::OkStatus();
-  const v1::Script& script = context_.job.script();
-  const auto valid = [](const v1::Rates& rates) {
-    return std::isfinite(rates.lr_factor()) && rates.momentum() >= 0 && rates.momentum() < 1;
-  };
-  if (trailer.rates_size() != (script.scheduled() ? script.groups_size() : 0) ||
-      !std::ranges::all_of(trailer.rates(), valid)) {
-    return Violation("a trailer takes rates for each group if the script has a scheduler");
-  }
-  if (trailer.cursors_size() != (plan_.stream() ? grant.count : 0) || trailer.rows() < 0 ||
-      trailer.rows() > plan_.ExamplesOf(grant.round, grant.first, grant.count)) {
-    return Violation("a trailer takes its rows and a cursor for each assignment of a stream");
-  }
-  if (trailer.overflow() && !context_.job.training().has_loss_scale())
-    return Violation("only a job with training.loss_scale can skip an overflow");
-  return absl::OkStatus();
-}
-
 absl::Status RoundLoop::OnTrailer(WorkerId id, event::Received& received) {
   const v1::Trailer& trailer = received.message.trailer();
   ASSIGN_OR_RETURN(const Grant grant, FindGrant(id, trailer.lease()));
-  RETURN_IF_ERROR(CheckFits(grant, trailer));
+  RETURN_IF_ERROR(CheckTrailer(trailer, grant.count));
+  RETURN_IF_ERROR(CheckScriptTrailer(plan_, grant, trailer));
   v1::Record& record = writer_.record();
   if (received.contribution) {
     record.set_bytes_pushed(record.bytes_pushed() + BytesOf(PushCodec(context_.job.training())));
@@ -177,6 +161,14 @@ absl::Status RoundLoop::OnReport(int shard, const v1::Report& report) {
       break;
     case v1::Report::kWeights:
       return shards_.OnWeights(shard, report.weights());
+    case v1::Report::kTableStats:
+      return tables_.OnStats(shard, report.table_stats());
+    case v1::Report::kRowBlock:
+      return tables_.OnBlock(report.row_block());
+    case v1::Report::kTablesFull:
+      room_.Update(absl::ResourceExhaustedError(Printable(report.tables_full())));
+      Halt();
+      break;
     case v1::Report::kDiverged:
       failure_.Update(Diverged(last_added_, report.diverged()));
       break;
@@ -190,10 +182,13 @@ absl::Status RoundLoop::Advance() {
   while (failure_.ok()) {
     Update();
     if (!failure_.ok() || shards_.own().update_due()) break;
-    if (shards_.own().settled()) RecordScores();
+    if (shards_.own().settled()) {
+      RecordScores();
+      FollowStream();
+    }
     RETURN_IF_ERROR(Validate());
     if (halting_ || !written_constants_.empty() || finished()) {
-      Finish();
+      RETURN_IF_ERROR(Finish());
       break;
     }
     Dispatch();
@@ -283,6 +278,10 @@ void RoundLoop::Retry(const Grant& grant, const Push& push) {
 void RoundLoop::RecordScores() {
   for (const auto& [round, score] : std::exchange(unrecorded_, {})) writer_.Trained(round, score);
   if (std::exchange(unrecorded_stop_, false)) writer_.record().set_stopped(true);
+}
+
+// Once a stream has ended, the update skips the rest of its epoch's rounds.
+void RoundLoop::FollowStream() {
   const v1::Position& position = shards_.own().position();
   if (!plan_.stream() || position.rounds(0) == scheduler_.slowest_round()) return;
   scheduler_.SkipTo(position.rounds(0));
@@ -319,16 +318,20 @@ void RoundLoop::BeginValidation() {
   Pin(true);
 }
 
-// Leaves it open while the followers' weights are on their way.
+// Leaves it open while the weights and their tables are on their way.
 absl::Status RoundLoop::EndValidation(const Validation& validation) {
   std::optional<HostBuffer> best = HostBuffer();
   if (validation_rows_ > 0) {
     if (!validation_total_) validation_total_ = validation.Total();
     RETURN_IF_ERROR(CheckHasBestMetric(context_.job, *validation_total_));
-    if (IsBetter(context_.job, *validation_total_, writer_.record().best()))
-      best = shards_.Gather();
+    if (IsBetter(context_.job, *validation_total_, writer_.record().best())) {
+      if (!best_weights_) best_weights_ = shards_.Gather();
+      if (!best_weights_) return absl::OkStatus();
+      ASSIGN_OR_RETURN(best, tables_.Export(kBestModelFile, *best_weights_));
+    }
   }
   if (!best) return absl::OkStatus();
+  best_weights_.reset();
   if (validation.stops()) writer_.record().set_stopped(true);
   writer_.Validated(shards_.served_version(), validation.ends_epoch(),
                     std::exchange(validation_total_, std::nullopt), *std::move(best));
@@ -352,28 +355,8 @@ v1::Lease RoundLoop::LeaseFor(const Grant& grant) const {
   v1::Lease lease = scheduler_.Describe(
       grant, std::clamp(peer.ready ? peer.ready->lookahead() : 0, 0, kMaxLookahead));
   if (!IsExternal(context_.job)) return lease;
-  const bool train = grant.kind == v1::Lease::TRAIN;
-  const v1::Position& position = shards_.own().position();
-  lease.set_epoch(train ? plan_.EpochOf(grant.round) : writer_.record().epochs_ended());
-  // Where a round makes several updates, training.max_updates can leave some slots further on.
-  const int64_t step = StepOf(train ? grant.round : scheduler_.slowest_round());
-  lease.set_step(plan_.steps() > 0 ? std::min(step, plan_.steps() - 1) : step);
-  lease.set_steps(plan_.steps());
-  const auto examples = static_cast<double>(position.examples());
-  lease.set_lr(
-      context_.job.optimizer().lr() *
-      plan_.LrFactor(examples, examples + static_cast<double>(plan_.ExamplesIn(grant.round))));
-  lease.set_loss_scale(position.loss_scale());
-  *lease.mutable_plateau_scores() = writer_.record().plateau_scores();
-  if (!train || !plan_.stream()) return lease;
-  const auto ended = std::ranges::count_if(position.cursors(), &v1::Cursor::ended);
-  const auto reading = std::ranges::find(position.cursors(), false, &v1::Cursor::ended);
-  for (v1::Assignment& assignment : *lease.mutable_assignments()) {
-    assignment.set_first_reading_slot(static_cast<int>(reading - position.cursors().begin()));
-    *assignment.mutable_cursor() =
-        position.cursors().empty() ? v1::Cursor() : position.cursors(assignment.slot());
-    assignment.set_reading_slots(plan_.slots() - static_cast<int>(ended));
-  }
+  const int64_t round = grant.kind == v1::Lease::TRAIN ? grant.round : scheduler_.slowest_round();
+  DescribeToScript(plan_, shards_.own().position(), writer_.record(), StepOf(round), lease);
   return lease;
 }
 
@@ -432,25 +415,41 @@ void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t v
 }
 
 // A finished job is checkpointed too, so that its epochs can be raised.
-void RoundLoop::Finish() {
+absl::Status RoundLoop::Finish() {
   writer_.PauseTraining();
-  if (checkpointer_.writing() || (validation_ && !scheduler_.validating())) return;
+  if (checkpointer_.writing() || (validation_ && !scheduler_.validating())) return absl::OkStatus();
   if (finished()) written_constants_.clear();
-  if (!written_constants_.empty()) {
-    std::vector<int> all(1 + StateBuffers(plan_));
-    std::iota(all.begin(), all.end(), 0);
-    halted_ = Gather(all);
-    return;
-  }
+  if (!written_constants_.empty()) return GatherState();
   if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
-    return checkpointer_.Begin(incarnation(), mark(), now());
-  }
-  if (finished()) {
-    done_ = context_.job.has_ema() ? Gather({0, StateBuffers(plan_)}) : Gather({0});
+    checkpointer_.Begin(incarnation(), mark(), now());
+  } else if (finished()) {
+    return GatherModels();
   } else {
     halted_ = true;
     spdlog::info("stopped with a checkpoint of update {}", FormatCount(saved_version()));
   }
+  return absl::OkStatus();
+}
+
+absl::Status RoundLoop::GatherState() {
+  std::vector<int> all(1 + StateBuffers(plan_));
+  std::iota(all.begin(), all.end(), 0);
+  if (!Gather(all)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::optional<RowFiles> rows,
+                   tables_.Join({{.incarnation = incarnation() + 1, .version = version()}}));
+  gathered_rows_ = rows.value_or(RowFiles());
+  halted_ = rows.has_value();
+  return absl::OkStatus();
+}
+
+absl::Status RoundLoop::GatherModels() {
+  if (done_ || !(context_.job.has_ema() ? Gather({0, StateBuffers(plan_)}) : Gather({0})))
+    return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::optional<HostBuffer> whole,
+                   tables_.Export(kModelFile, gathered_.front()));
+  if (whole) gathered_.front() = *whole;
+  done_ = whole.has_value();
+  return absl::OkStatus();
 }
 
 // Returns whether gathered_ has them all.
@@ -465,6 +464,7 @@ bool RoundLoop::Gather(const std::vector<int>& buffers) {
 
 Checkpoint RoundLoop::Whole() {
   Checkpoint whole{ManifestNow(), gathered_};
+  *whole.manifest.mutable_row_files() = gathered_rows_;
   *whole.manifest.mutable_position() = shards_.own().position();
   return whole;
 }
@@ -519,6 +519,7 @@ void RoundLoop::Describe(v1::JobStatus& status) const {
   status.mutable_checkpoint()->set_updates(saved_version());
   status.mutable_checkpoint()->set_seconds_ago(now() - checkpointer_.saved_at());
   status.set_checkpoint_error(Printable(checkpointer_.error()));
+  for (v1::JobStatus::Table& table : tables_.Describe()) *status.add_tables() = std::move(table);
   for (v1::JobStatus::Worker& worker : *status.mutable_workers()) {
     if (!scheduler_.HasWorker(worker.id())) continue;
     worker.set_examples_per_second(scheduler_.ExamplesPerSecond(worker.id()));

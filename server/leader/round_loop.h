@@ -12,6 +12,7 @@
 #include "server/leader/hang_watch.h"
 #include "server/leader/pending_pushes.h"
 #include "server/leader/shard_group.h"
+#include "server/leader/table_gather.h"
 #include "server/leader/validation.h"
 #include "server/output/run_writer.h"
 #include "server/shard/worker_table.h"
@@ -36,10 +37,10 @@ class RoundLoop {
   };
   using Fault = std::pair<WorkerId, absl::Status>;
 
-  // `own` is shard 0's part of the checkpoint, with the new incarnation, job and shard in its
-  // manifest.
-  RoundLoop(const Context& context, Checkpoint own, std::vector<v1::Shard> shards,
-            std::vector<CheckpointId> kept);
+  // `manifest` is that of the checkpoint, with the new incarnation, job and shard. `own` is shard
+  // 0's part.
+  RoundLoop(const Context& context, v1::Manifest manifest, Shard::State own,
+            std::vector<v1::Shard> shards, std::vector<CheckpointId> kept);
 
   uint64_t run() const { return manifest_.run(); }
   int64_t incarnation() const { return manifest_.incarnation(); }
@@ -57,9 +58,12 @@ class RoundLoop {
   void OnWrittenConstants(const std::set<std::string>& names) {
     written_constants_.insert(names.begin(), names.end());
   }
-  void OnTick() { ticked_ = true; }
+  void OnTick();
   void OnPartial(const event::Partial& partial) { shards_.own().StagePart(partial); }
-  // An error from these two is the sender's fault.
+  // An error from these three is the sender's fault.
+  absl::Status OnPull(WorkerId id, v1::Pull pull) {
+    return shards_.own().Pull(id, std::move(pull));
+  }
   absl::Status OnTrailer(WorkerId id, event::Received& received);
   absl::Status OnReport(int shard, const v1::Report& report);
 
@@ -76,6 +80,8 @@ class RoundLoop {
   // If it has halted for these, it has written no checkpoint, and Whole returns its state.
   const std::set<std::string>& written_constants() const { return written_constants_; }
   Checkpoint Whole();
+  // Not OK if it has halted because a shard's tables have no more room.
+  const absl::Status& room() const { return room_; }
   // Whether the job has finished, and only End is left.
   bool done() const { return done_; }
 
@@ -98,6 +104,7 @@ class RoundLoop {
   void Retry(const Grant& grant, const Push& push);
   void Pin(bool pin);
   void RecordScores();
+  void FollowStream();
   absl::Status Validate();
   void BeginValidation();
   absl::Status EndValidation(const Validation& validation);
@@ -105,11 +112,12 @@ class RoundLoop {
   bool finished() const;
   int64_t StepOf(int64_t round) const { return plan_.stream() ? version() : round; }
   v1::Lease LeaseFor(const Grant& grant) const;
-  absl::Status CheckFits(const Grant& grant, const v1::Trailer& trailer) const;
   void Dispatch();
   void Send(const std::vector<Grant>& grants);
   void SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t version);
-  void Finish();
+  absl::Status Finish();
+  absl::Status GatherState();
+  absl::Status GatherModels();
   bool Gather(const std::vector<int>& buffers);
   Checkpointer::Mark mark() const;
   v1::Manifest ManifestNow();
@@ -121,6 +129,7 @@ class RoundLoop {
   const int64_t validation_rows_;
   const Plan plan_;
   ShardGroup shards_;
+  TableGather tables_;
   RunWriter writer_;
   TimeSplitter time_split_;
   Scheduler scheduler_;
@@ -133,10 +142,12 @@ class RoundLoop {
   // Of the pinned version. An epoch ends with one, even if there are no rows to validate on.
   std::optional<Validation> validation_;
   std::optional<v1::Score> validation_total_;  // While the best weights are being gathered.
+  std::optional<HostBuffer> best_weights_;     // While their tables are.
   Grant last_added_;
   std::optional<double> adding_since_;  // Until last_added_ is in the sum, or the weights.
   std::vector<Fault> faults_;
   absl::Status failure_;
+  absl::Status room_;
   bool open_ = false;
   bool ticked_ = false;
   bool halting_ = false;
@@ -145,6 +156,7 @@ class RoundLoop {
   bool done_ = false;
   std::set<std::string> written_constants_;
   std::vector<HostBuffer> gathered_;
+  RowFiles gathered_rows_;
 };
 
 }  // namespace accrual

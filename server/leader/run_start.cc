@@ -10,9 +10,12 @@
 
 #include "common/base/status.h"
 #include "common/job/job.h"
+#include "common/job/tables.h"
 #include "common/tensor/graph.h"
+#include "server/checkpoint/constants.h"
 #include "server/schedule/plan.h"
 #include "server/shard/parameter_store.h"
+#include "server/table/table_store.h"
 
 namespace accrual {
 namespace {
@@ -89,7 +92,55 @@ void Adapt(Checkpoint& checkpoint, const Plan& plan, const v1::Graph& graph,
   }
 }
 
+// Loading then fits another run's rows to this one's settings.
+void AdoptRows(Checkpoint& checkpoint, const v1::Graph& graph) {
+  v1::Manifest& manifest = checkpoint.manifest;
+  v1::Position& position = *manifest.mutable_position();
+  manifest.clear_row_files();
+  for (RowBlock& block : checkpoint.rows) {
+    if (std::exchange(block.header.adopted, 1) == 0)
+      block.header.rounds = RoundsOf(manifest.job(), position.version());
+  }
+  for (int i = 0; i < position.table_steps_size(); ++i) {
+    const auto rule = [&](const v1::Graph& of) {
+      return of.tables(i).settings().optimizer().type();
+    };
+    if (rule(manifest.graph()) == rule(graph)) continue;
+    spdlog::warn("{} has another optimizer now, which starts afresh",
+                 DescribeTable(graph.tables(i)));
+    position.set_table_steps(i, 0);
+  }
+}
+
 }  // namespace
+
+RowBlocks TakeTableTensors(const v1::Graph& graph, std::string& constants) {
+  RowBlocks blocks;
+  size_t offset = ConstantsSize(graph);
+  for (int index = 0; index < graph.tables_size(); ++index) {
+    const v1::Table& table = graph.tables(index);
+    if (!table.has_tensor()) continue;
+    std::vector<RowId> ids(table.tensor().shape(0));
+    for (int64_t key = 0; key < std::ssize(ids); ++key) ids[key] = IdOfKey(key);
+    const HostBuffer values = HostBuffer::Allocate(ids.size() * table.dim());
+    offset += constants.copy(reinterpret_cast<char*>(values.data()), values.bytes().size(), offset);
+    AppendStartRows(index, table.dim(), ids, values.data(), blocks);
+  }
+  if (!blocks.empty()) constants.resize(ConstantsSize(graph));
+  return blocks;
+}
+
+absl::Status CheckSameTables(const v1::Graph& before, const v1::Graph& now) {
+  const auto describe = [](const v1::Graph& graph) {
+    const std::string list = absl::StrJoin(graph.tables(), ", ", [](std::string* out, auto& table) {
+      absl::StrAppend(out, DescribeTable(table), " of ", table.dim());
+    });
+    return list.empty() ? "none" : list;
+  };
+  if (describe(before) == describe(now)) return absl::OkStatus();
+  return BadInput("--resume-from: that run has the tables ", describe(before), ", and this one ",
+                  describe(now), "; keep them as they were");
+}
 
 Checkpoint FromWeights(HostBuffer weights) {
   Checkpoint checkpoint;
@@ -150,10 +201,12 @@ absl::Status CheckSameMeaning(const v1::Preprocessing& before, const v1::Preproc
 Checkpoint MakeFirstCheckpoint(Checkpoint source, const v1::Job& job, const v1::Graph& graph,
                                const v1::Ready& first) {
   v1::Manifest& manifest = source.manifest;
+  if (manifest.has_job()) AdoptRows(source, graph);
   if (!manifest.position().rounds().empty()) {
     Adapt(source, Plan(job, first.train().rows()), graph, first.train());
   } else if (manifest.has_job()) {
-    source = FromWeights(source.buffers.front());  // That run had not begun.
+    source.manifest = FromWeights(source.buffers.front()).manifest;  // That run had not begun.
+    source.buffers.resize(1);
   }
   manifest.mutable_shard()->set_count(1);
   manifest.mutable_shard()->set_end(graph.size());

@@ -10,6 +10,12 @@ namespace accrual {
 // What a new run starts from: the job's initial weights.
 Checkpoint FromWeights(HostBuffer weights);
 
+// The initial rows that a script has sent after its constants, which it removes from those.
+RowBlocks TakeTableTensors(const v1::Graph& graph, std::string& constants);
+
+// For a run that goes on from another.
+absl::Status CheckSameTables(const v1::Graph& before, const v1::Graph& now);
+
 // Fails unless the job can go on from `other`, a whole checkpoint of another run.
 absl::Status CheckCanResumeFrom(const Checkpoint& other, const v1::Job& job,
                                 const v1::Graph& graph);

@@ -4,20 +4,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "server/schedule/shard_layout.h"
 
 namespace accrual {
 
 ShardGroup::ShardGroup(const Followers& followers, std::vector<v1::Shard> ranges,
-                       const v1::Order::Start& start, std::vector<HostBuffer> buffers,
-                       Shard::Context context)
+                       const v1::Order::Start& start, Shard::State state, Shard::Context context)
     : followers_(followers),
       ranges_(std::move(ranges)),
-      own_(start, ranges_.front(), std::move(buffers), std::move(context)),
+      own_(start, ranges_.front(), std::move(state), std::move(context)),
       squares_(ranges_.size()) {
   for (const v1::Shard& range : ranges_) {
     block_counts_.push_back(BlockCount(SegmentsOf(start.job().optimizer(), start.graph(), range)));
+    const Buckets buckets = Buckets().Part(range.index(), range.count());
+    square_counts_.push_back(block_counts_.back() +
+                             (start.graph().tables().empty() ? 0 : buckets.end - buckets.begin));
   }
 }
 
@@ -35,11 +38,17 @@ void ShardGroup::OnSquares(int shard, const v1::Report::Squares& squares) {
 }
 
 void ShardGroup::SendNorms() {
-  while (std::ranges::equal(squares_, block_counts_, {}, &std::vector<double>::size) &&
+  while (std::ranges::equal(squares_, square_counts_, {}, &std::vector<double>::size) &&
          own_.update_due()) {
     double sum = 0;
-    for (std::vector<double>& blocks : squares_) {
-      for (const double block : std::exchange(blocks, {})) sum += block;
+    for (size_t shard = 0; shard < squares_.size(); ++shard) {
+      for (const double block : std::span(squares_[shard]).first(block_counts_[shard]))
+        sum += block;
+    }
+    for (size_t shard = 0; shard < squares_.size(); ++shard) {
+      for (const double bucket : std::span(squares_[shard]).subspan(block_counts_[shard]))
+        sum += bucket;
+      squares_[shard].clear();
     }
     v1::Order order;
     order.set_norm(std::sqrt(sum));

@@ -61,8 +61,7 @@ class ShardGroup {
  public:
   // `followers` must outlive it. The other arguments are as Shard takes them, for shard 0.
   ShardGroup(const Followers& followers, std::vector<v1::Shard> ranges,
-             const v1::Order::Start& start, std::vector<HostBuffer> buffers,
-             Shard::Context context);
+             const v1::Order::Start& start, Shard::State state, Shard::Context context);
 
   Shard& own() { return own_; }
   const Shard& own() const { return own_; }
@@ -87,8 +86,9 @@ class ShardGroup {
   const Followers& followers_;
   const std::vector<v1::Shard> ranges_;
   Shard own_;
-  // These three are by shard.
+  // These four are by shard.
   std::vector<size_t> block_counts_;
+  std::vector<size_t> square_counts_;  // Those of the blocks, and then of the tables' buckets.
   std::vector<std::vector<double>> squares_;
   std::vector<ChunkAssembler> assemblers_;
   HostBuffer gathered_;

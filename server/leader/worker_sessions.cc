@@ -70,6 +70,10 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
     context_.hangs.OnAnswer(id, message.trailer());
     RETURN_IF_ERROR(rounds_->OnTrailer(id, received));
   }
+  if (message.has_pull()) {
+    if (rounds_ == nullptr || peer.streams == 0) return Violation("it pulled before it had a seat");
+    RETURN_IF_ERROR(rounds_->OnPull(id, std::move(*received.message.mutable_pull())));
+  }
   if (message.silent()) return LeaseExpired(context_.lease_seconds);
   if (message.has_stall()) context_.hangs.OnStall(id, message.stall());
   if (message.failure().empty()) return absl::OkStatus();

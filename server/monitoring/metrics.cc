@@ -69,6 +69,17 @@ void AddWorkers(const v1::JobStatus& status, Gauges& gauges) {
   }
 }
 
+void AddTables(const v1::JobStatus& status, Gauges& gauges) {
+  for (const v1::JobStatus::Table& table : status.tables()) {
+    const Labels labels = {{"table", Printable(table.name())}};
+    gauges.Add("table_rows", "Rows on all shards.", table.rows(), labels);
+    gauges.Add("table_counters", "Keys that are below min_count.", table.counters(), labels);
+    gauges.Add("table_bytes", "Its memory on all shards.", table.bytes(), labels);
+    gauges.Add("table_hits", "Rows that were pulled, in this incarnation.", table.hits(), labels);
+    gauges.Add("table_misses", "Pulled keys that had no row.", table.misses(), labels);
+  }
+}
+
 }  // namespace
 
 std::string FormatMetrics(const v1::JobStatus& status, const History::Latest& latest) {
@@ -99,6 +110,7 @@ std::string FormatMetrics(const v1::JobStatus& status, const History::Latest& la
                {{"metric", name}});
   }
   AddWorkers(status, gauges);
+  AddTables(status, gauges);
   return gauges.ToText();
 }
 

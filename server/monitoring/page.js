@@ -64,6 +64,15 @@ function workers(run, status) {
   return html("section", {}, html("h2", {}, "Workers"), table("workers", head, rows));
 }
 
+function tables(status) {
+  if (!status?.tables.length) return null;
+  const rows = status.tables.map((one) => [
+    one.name, count(one.rows), count(one.counters), count(one.bytes), count(one.hits), count(one.misses),
+  ]);
+  const head = ["Name", "Rows", "Below min_count", "Bytes", "Hits", "Misses"];
+  return html("section", {}, html("h2", {}, "Tables"), table("tables", head, rows));
+}
+
 function timeline(run, axis) {
   const lanes = [["joins", ["joined"]], ["faults", ["left", "resume", "failed"]], ["saves", ["checkpoint"]]];
   const clock = (time) =>
@@ -128,7 +137,7 @@ function body(data, axisKey) {
     trouble ? html("p", { class: "bad" }, trouble) : null,
     status?.rounds ? html("progress", { value: status.round, max: status.rounds }) : null,
     tiles(run, status),
-    html("div", { class: "row halves" }, charts(data, axis), workers(run, status), timeline(run, axis)),
+    html("div", { class: "row halves" }, charts(data, axis), workers(run, status), timeline(run, axis), tables(status)),
   ];
 }
 

@@ -17,6 +17,15 @@ Json ToJson(const v1::JobStatus& status) {
                        {"seconds_since_contact", worker.seconds_since_contact()},
                        {"seconds_stalled", worker.seconds_stalled()}});
   }
+  Json tables = Json::array();
+  for (const v1::JobStatus::Table& table : status.tables()) {
+    tables.push_back({{"name", table.name()},
+                      {"rows", table.rows()},
+                      {"counters", table.counters()},
+                      {"bytes", table.bytes()},
+                      {"hits", table.hits()},
+                      {"misses", table.misses()}});
+  }
   const Json checkpoint = {{"updates", status.checkpoint().updates()},
                            {"seconds_ago", status.checkpoint().seconds_ago()}};
   return {{"name", status.name()},
@@ -37,7 +46,8 @@ Json ToJson(const v1::JobStatus& status) {
           {"checkpoint", status.has_checkpoint() ? checkpoint : Json()},
           {"checkpoint_error",
            status.checkpoint_error().empty() ? Json() : Json(status.checkpoint_error())},
-          {"workers", workers}};
+          {"workers", workers},
+          {"tables", tables}};
 }
 
 }  // namespace accrual

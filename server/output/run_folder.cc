@@ -14,6 +14,7 @@
 #include "server/checkpoint/constants.h"
 #include "server/checkpoint/store.h"
 #include "server/output/model_info.h"
+#include "server/output/table_files.h"
 
 namespace accrual {
 namespace {
@@ -155,9 +156,11 @@ absl::Status ClearFolder(Disk& disk) {
                                       kEmaFile, kMetricsFile, kModelInfoFile}) {
     RETURN_IF_ERROR(disk.Remove(file));
   }
+  for (const std::string_view file : {kModelFile, kBestModelFile})
+    RETURN_IF_ERROR(RemoveTables(disk, file));
   ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));
   for (const std::string& file : files) {
-    if (!CheckpointName::Parse(absl::StripSuffix(file, kPartialSuffix))) continue;
+    if (!CheckpointName::Parse(absl::StripSuffix(WithoutRowSuffix(file), kPartialSuffix))) continue;
     RETURN_IF_ERROR(disk.Remove(absl::StrCat(kCheckpointFolder, "/", file)));
   }
   RETURN_IF_ERROR(disk.Remove(kConstantsFile));
@@ -175,7 +178,12 @@ absl::Status ReopenFolder(Disk& disk, const v1::Job& job, const v1::Job& before)
     const std::string end = MaxEpochs(job) > MaxEpochs(before)
                                 ? absl::StrCat("epoch-", MaxEpochs(before))
                                 : absl::StrCat("update-", before.training().max_updates());
-    RETURN_IF_ERROR(disk.Rename(kModelFile, absl::StrCat("model-", end, ".safetensors")));
+    const std::string kept = absl::StrCat("model-", end, ".safetensors");
+    if (UpdateOfTables(disk, kModelFile)) {
+      RETURN_IF_ERROR(RemoveTables(disk, kept));
+      RETURN_IF_ERROR(disk.Rename(TablesFolderOf(kModelFile), TablesFolderOf(kept)));
+    }
+    RETURN_IF_ERROR(disk.Rename(kModelFile, kept));
   }
   RETURN_IF_ERROR(disk.Remove(kSummaryFile));
   if (!HoldsOwnReport(disk)) RETURN_IF_ERROR(disk.Remove(kReportFile));

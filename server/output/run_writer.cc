@@ -16,6 +16,7 @@
 #include "server/output/run_folder.h"
 #include "server/output/score.h"
 #include "server/output/summary.h"
+#include "server/output/table_files.h"
 
 namespace accrual {
 namespace {
@@ -42,18 +43,21 @@ RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string
                      const Watchers& watchers)
     : disk_(runtime.disk),
       clock_(runtime.clock),
-      graph_(graph),
+      graph_(WithTableTensors(graph)),
       constants_(constants),
       plan_(plan),
       position_(position),
       record_(std::move(record)),
       on_progress_(watchers.on_progress),
       metrics_log_(disk_, position.version(), record_, watchers.on_lines),
-      best_file_(disk_, graph, record_.best_checksum(), constants),
+      best_file_(disk_, graph_, record_.best_checksum(), constants),
       created_at_(clock_()),
       fraction_before_(Fraction()),
       at_last_line_(position) {
-  if (record_.has_best() && best_file_.checksum() == 0) {
+  // Only one version's tables are kept. A better one that has replaced them will be reached again.
+  const bool has_tables =
+      !HasTableFiles(graph) || UpdateOfTables(disk_, kBestModelFile) == record_.best_version();
+  if (record_.has_best() && (best_file_.checksum() == 0 || !has_tables)) {
     spdlog::warn("{} is not that of epoch {} any more, so the search for the best starts over",
                  Printable(disk_.PathOf(kBestModelFile)), record_.best_epoch());
     record_.clear_best();

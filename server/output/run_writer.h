@@ -56,8 +56,8 @@ class RunWriter {
 
   // Once the weights include these examples.
   void Trained(int64_t round, const v1::Score& score);
-  // `score` is empty if the job has no validation data. `best` holds the version's whole weights if
-  // it is better than the record's best.
+  // `score` is empty if the job has no validation data. `best` holds the version's whole weights,
+  // as WithTableTensors lays them out, if it is better than the record's best.
   void Validated(int64_t version, bool ends_epoch, const std::optional<v1::Score>& score,
                  HostBuffer best);
   // `models` are the weights and any `ema`, and needed only if `outcome` is OK. Returns `outcome`,
@@ -80,7 +80,7 @@ class RunWriter {
 
   Disk& disk_;
   const Clock& clock_;
-  const v1::Graph& graph_;
+  const v1::Graph graph_;  // As the files of weights have it.
   const std::string_view constants_;
   const Plan& plan_;
   const v1::Position& position_;

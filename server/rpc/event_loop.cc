@@ -1,5 +1,7 @@
 #include "server/rpc/event_loop.h"
 
+#include <semaphore>
+
 #include "common/base/status.h"
 
 namespace accrual {
@@ -9,6 +11,7 @@ using std::chrono::steady_clock;
 
 // Pings end the stream of a peer that is frozen or gone, but not of one that only does not read.
 constexpr std::chrono::minutes kMaxDelivery{30};
+constexpr int kRowBlocksInQueue = 8;
 
 steady_clock::time_point In(std::chrono::duration<double> time) {
   return steady_clock::now() + duration_cast<steady_clock::duration>(time);
@@ -16,13 +19,13 @@ steady_clock::time_point In(std::chrono::duration<double> time) {
 
 }  // namespace
 
-EventLoop::EventLoop(Disk& disk, BlockingQueue<Event>& events)
+EventLoop::EventLoop(Disk& disk, BlockingQueue<Event>& events, size_t table_memory)
     : events_(events),
       runtime_{disk,
                [start = steady_clock::now()] {
                  return std::chrono::duration<double>(steady_clock::now() - start).count();
                },
-               [this](Runtime::Task task) { tasks_.Push(std::move(task)); }},
+               [this](Runtime::Task task) { tasks_.Push(std::move(task)); }, table_memory},
       background_([this] {
         while (const Runtime::Task task = tasks_.Pop().value_or(nullptr)) {
           if (std::optional<Event> event = task()) events_.Push(*std::move(event));
@@ -47,6 +50,7 @@ void EventLoop::Follow(Redialer redialer) {
 }
 
 void EventLoop::KeepConnected(Redialer& redialer, const std::stop_token& stop) {
+  const auto room = std::make_shared<std::counting_semaphore<>>(kRowBlocksInQueue);
   while (true) {
     absl::StatusOr<std::unique_ptr<Connection>> dialled = redialer.Next(stop);
     if (!dialled.ok()) {
@@ -59,7 +63,13 @@ void EventLoop::KeepConnected(Redialer& redialer, const std::stop_token& stop) {
     bool accepted = false;
     for (v1::ServerMessage message; leader->Receive(message); message.Clear()) {
       accepted = true;
-      if (message.has_order()) events_.Push(event::Ordered{std::move(*message.mutable_order())});
+      if (!message.has_order()) continue;
+      event::Ordered ordered{std::move(*message.mutable_order())};
+      if (ordered.order.has_row_block()) {
+        room->acquire();
+        ordered.receipt = {nullptr, [room](void*) { room->release(); }};
+      }
+      events_.Push(std::move(ordered));
     }
     const absl::Status end = leader->Finish();
     events_.Push(event::LeaderLost{end});

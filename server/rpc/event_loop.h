@@ -17,7 +17,7 @@ namespace accrual {
 class EventLoop {
  public:
   // Both must outlive the loop. Anyone may push an event::Interrupt.
-  EventLoop(Disk& disk, BlockingQueue<Event>& events);
+  EventLoop(Disk& disk, BlockingQueue<Event>& events, size_t table_memory = SIZE_MAX);
   // Lets the background tasks finish.
   ~EventLoop();
 

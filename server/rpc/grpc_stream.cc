@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "common/base/status.h"
+#include "common/net/row_messages.h"
 #include "common/net/shared_memory_channel.h"
 #include "common/tensor/chunks.h"
 #include "kernels/cpu/vector_math.h"
@@ -109,6 +110,7 @@ class Stream : public StreamReactor, public PeerStream {
     message.clear_sharing();
     if (message.restart()) assembler_ = {};
     message.clear_restart();
+    RETURN_IF_ERROR(StageRows(event));
     if (message.contribution().has_loan()) return StageLoan(event);
     if (message.has_contribution()) {
       moved_ = true;
@@ -144,6 +146,17 @@ class Stream : public StreamReactor, public PeerStream {
     return absl::OkStatus();
   }
 
+  absl::Status StageRows(event::Received& event) {
+    for (v1::Rows& rows : *event.message.mutable_rows()) {
+      moved_ = true;
+      RETURN_IF_ERROR(Staging().status());
+      RETURN_IF_ERROR(rows_.Add(std::move(rows)));
+    }
+    event.message.clear_rows();
+    if (event.message.has_trailer()) event.rows = rows_.Take();
+    return absl::OkStatus();
+  }
+
   absl::Status StageLoan(event::Received& event) {
     ASSIGN_OR_RETURN(BufferPool staging, Staging());
     // A lender's first push comes in chunks, whose buffer it will not need again.
@@ -169,7 +182,8 @@ class Stream : public StreamReactor, public PeerStream {
 
   void OnWriteDone(bool ok) override {
     const std::lock_guard lock(mutex_);
-    if (writing_ && (writing_->has_weights() || writing_->has_constant())) moved_ = true;
+    if (writing_ && (writing_->has_weights() || writing_->has_constant() || writing_->has_pulled()))
+      moved_ = true;
     writing_.reset();
     outgoing_.Clear();
     if (!ok) {
@@ -187,6 +201,7 @@ class Stream : public StreamReactor, public PeerStream {
     {
       const std::lock_guard lock(mutex_);
       assembler_ = {};
+      rows_ = {};
       outputs_ = std::string();
       cutter_ = {};
       shared_memory_.Close();
@@ -251,9 +266,10 @@ class Stream : public StreamReactor, public PeerStream {
   std::atomic<bool> moved_ = false;
   std::atomic<bool> reading_ = false;
   SharedMemoryChannel shared_memory_;
-  // Only the read in progress touches these six.
+  // Only the read in progress touches these seven.
   grpc::ByteBuffer incoming_;
   ChunkAssembler assembler_;
+  RowAssembler rows_;
   std::string outputs_;
   size_t announced_from_ = 0;
   bool finite_ = true;

@@ -38,11 +38,9 @@ void Aggregator::AddToRound(Contribution contribution) {
   }
   const int slots = plan_.SlotsIn(contribution.round);
   if (!round_) {
-    round_ = {SumTree<HostBuffer>(slots),
-              contribution.unused,
-              {},
-              std::vector<double>(slots),
-              std::vector<v1::Cursor>(plan_.stream() ? slots : 0)};
+    round_ = {SumTree<HostBuffer>(slots), SumTree<RowSet>(slots),
+              contribution.unused,        {},
+              std::vector<double>(slots), std::vector<v1::Cursor>(plan_.stream() ? slots : 0)};
   }
   Round& round = *round_;
   round.overflow |= contribution.overflow;
@@ -52,6 +50,8 @@ void Aggregator::AddToRound(Contribution contribution) {
   std::erase_if(round.unused, [&](int index) { return !contribution.unused.contains(index); });
   round.written.merge(contribution.written);
   std::ranges::copy(contribution.weights, round.weights.begin() + contribution.first);
+  round.tables.Add(contribution.first, contribution.count, std::exchange(contribution.tables, {}),
+                   AddRows);
   // One sibling at each level is added into the new contribution. Addition commutes, so the bits
   // are the same whichever came first.
   round.sum.Add(
@@ -81,6 +81,7 @@ void Aggregator::AddToRound(Contribution contribution) {
   contribution.weights = std::move(round.weights);
   contribution.cursors = std::move(round.cursors);
   contribution.rows = round.rows;
+  contribution.tables = round.tables.TakeSum();
   contribution.overflow = round.overflow;
   for (int i = 0; round.overflow && i < parameters_; ++i) contribution.unused.insert(i);
   due_.push_back(std::move(contribution));

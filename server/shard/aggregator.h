@@ -11,6 +11,7 @@
 
 #include "common/base/thread_pool.h"
 #include "common/tensor/buffer_pool.h"
+#include "common/tensor/rows.h"
 #include "common/tensor/sum_tree.h"
 #include "server/schedule/plan.h"
 
@@ -39,6 +40,7 @@ struct Contribution {
   bool overflow = false;
   std::vector<v1::Cursor> cursors = {};
   int64_t rows = 0;
+  RowSet tables = {};  // The gradients of the shard's rows.
 
   // Returns the block at `begin` with its addends. Unless there are none, it writes that to `sum`.
   const float* SumBlock(size_t begin, size_t size, float* sum) const;
@@ -70,6 +72,7 @@ class Aggregator {
  private:
   struct Round {
     SumTree<HostBuffer> sum;
+    SumTree<RowSet> tables;
     std::set<int> unused;
     std::set<int> written;
     std::vector<double> weights;

@@ -19,10 +19,12 @@ absl::Status ShardInterrupted() {
 
 }  // namespace
 
-Follower::Incarnation::Incarnation(v1::Order::Start order, const v1::Report::Offer& offer)
+Follower::Incarnation::Incarnation(v1::Order::Start order, const v1::Report::Offer& offer,
+                                   size_t table_memory)
     : start(std::move(order)),
       range(CutShards(start.job().optimizer(), start.graph(), offer.count())[offer.index()]),
-      staging(SizeOf(range)) {}
+      staging(SizeOf(range)),
+      state(start, range, table_memory) {}
 
 Follower::Follower(v1::Report::Offer offer, const Runtime& runtime)
     : offer_(std::move(offer)),
@@ -52,6 +54,7 @@ void Follower::Handle(Event event) {
                    if (!leader_) return;
                    const absl::Status status = OnOrder(ordered.order);
                    if (absl::IsDataLoss(status)) return Forget();  // It offers its other files.
+                   if (absl::IsResourceExhausted(status)) return ReportFull(status);
                    if (!status.ok()) End(status);
                  },
                  [&](event::LeaderLost& lost) { OnLeaderLost(lost); },
@@ -61,6 +64,7 @@ void Follower::Handle(Event event) {
                    report.mutable_saved()->set_error(Printable(saved.status.message()));
                    Send(std::move(report));
                  },
+                 [](event::Done& done) { done.then(); },
                  [&](event::Tick&) {
                    const double lease = current_ ? current_->start.lease_seconds() : 0;
                    for (const WorkerId id : workers_.Expired(runtime_.clock(), lease)) {
@@ -119,7 +123,9 @@ absl::Status Follower::OnWorker(event::Received& received) {
   if (message.has_hello() == id.has_value())
     return Violation("a stream must start with Hello, once");
   if (id) {
-    if (!received.contribution) return Violation("only contributions go to a shard other than 0");
+    if (message.has_pull()) return shard()->Pull(*id, std::move(*received.message.mutable_pull()));
+    if (!received.contribution)
+      return Violation("only contributions and pulls go to a shard other than 0");
     return shard()->Stage(*id, received);
   }
   const v1::Hello& hello = message.hello();
@@ -154,10 +160,11 @@ void Follower::Lose(PeerStream& stream, const absl::Status& reason) {
 absl::Status Follower::OnOrder(v1::Order& order) {
   if (order.has_start() != (current_ == nullptr)) return OrderDoesNotFit();
   if (order.has_start()) {
-    current_ = std::make_unique<Incarnation>(std::move(*order.mutable_start()), offer_);
+    current_ = std::make_unique<Incarnation>(std::move(*order.mutable_start()), offer_,
+                                             runtime_.table_memory);
     return current_->start.file().empty() ? absl::OkStatus() : Load();
   }
-  if (shard() == nullptr) return order.has_state() ? Receive(order.state()) : OrderDoesNotFit();
+  if (shard() == nullptr) return Receive(order);
   if (order.has_forget()) workers_.Remove(order.forget(), LeaderGivesReason());
   return shard()->Execute(order);
 }
@@ -172,25 +179,40 @@ absl::Status Follower::Load() {
       manifest.shard().end() != current_->range.end()) {
     return store_.files().SetAsideAsForeign(*name);
   }
-  Begin(std::move(checkpoint.buffers));
+  RETURN_IF_ERROR(current_->state.Load(std::move(checkpoint)));
+  Begin();
   return absl::OkStatus();
 }
 
-absl::Status Follower::Receive(const v1::Chunk& chunk) {
+// The leader then ends the job.
+void Follower::ReportFull(const absl::Status& reason) {
+  current_->state.tables.reset();
+  v1::Report report;
+  report.set_tables_full(reason.message());
+  Send(std::move(report));
+}
+
+absl::Status Follower::Receive(const v1::Order& order) {
+  if (!current_->state.tables) return absl::OkStatus();
+  if (order.has_row_block()) {
+    ASSIGN_OR_RETURN(const RowBlock block, FromCord(order.row_block()));
+    return current_->state.tables->Load(block);
+  }
+  if (!order.has_state()) return OrderDoesNotFit();
   ChunkAssembler& assembler = current_->assembler;
-  std::vector<HostBuffer>& buffers = current_->buffers;
+  std::vector<HostBuffer>& buffers = current_->state.buffers;
   if (!assembler.started())
     assembler = ChunkAssembler(HostBuffer::Allocate(SizeOf(current_->range)));
-  RETURN_IF_ERROR(assembler.Add(chunk).status());
+  RETURN_IF_ERROR(assembler.Add(order.state()).status());
   if (assembler.complete()) buffers.push_back(std::exchange(assembler, {}).buffer());
-  if (std::ssize(buffers) == current_->start.buffers()) Begin(std::move(buffers));
+  if (std::ssize(buffers) == current_->start.buffers()) Begin();
   return absl::OkStatus();
 }
 
-void Follower::Begin(std::vector<HostBuffer> buffers) {
+void Follower::Begin() {
   const v1::Order::Start& start = current_->start;
   current_->shard = std::make_unique<Shard>(
-      start, current_->range, std::move(buffers),
+      start, current_->range, std::move(current_->state),
       Shard::Context{workers_, store_, std::bind_front(&Follower::Send, this)});
   store_.Enter(start.run(), start.incarnation());
   last_loss_ = absl::OkStatus();

@@ -26,13 +26,13 @@ class Follower : public StateMachine {
 
  private:
   struct Incarnation {
-    Incarnation(v1::Order::Start order, const v1::Report::Offer& offer);
+    Incarnation(v1::Order::Start order, const v1::Report::Offer& offer, size_t table_memory);
 
     const v1::Order::Start start;
     const v1::Shard range;
     const BufferPool staging;
-    // Until all buffers are here, and the shard takes them.
-    std::vector<HostBuffer> buffers;
+    // Until all buffers are here, and the shard takes it. Without tables if they have no room.
+    Shard::State state;
     ChunkAssembler assembler;
     std::unique_ptr<Shard> shard;
   };
@@ -45,8 +45,9 @@ class Follower : public StateMachine {
 
   absl::Status OnOrder(v1::Order& order);
   absl::Status Load();
-  absl::Status Receive(const v1::Chunk& chunk);
-  void Begin(std::vector<HostBuffer> buffers);
+  absl::Status Receive(const v1::Order& order);
+  void ReportFull(const absl::Status& reason);
+  void Begin();
   Shard* shard() const { return current_ ? current_->shard.get() : nullptr; }
 
   void Send(v1::Report report) const;

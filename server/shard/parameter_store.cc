@@ -107,6 +107,7 @@ ParameterStore::ParameterStore(const Plan& plan, const v1::Graph& graph, const v
   } else if (position_.loss_scale() == 0) {
     position_.set_loss_scale(training.loss_scale().init_scale());
   }
+  position_.mutable_table_steps()->Resize(graph.tables_size(), 0);
   // A slot without rows stands at the job's end, which moves when the epochs are raised.
   position_.mutable_rounds()->Resize(plan.slots(), 0);
   for (int slot = 0; slot < plan.slots(); ++slot) {
@@ -159,11 +160,7 @@ std::vector<double> ParameterStore::Squares(const Contribution& gradient) {
 absl::Status ParameterStore::Update(const Contribution& contribution, double norm) {
   const int first = contribution.first;
   const int64_t examples = plan_.ExamplesOf(contribution.round, first, contribution.count);
-  // A delta already carries the schedule, from the local steps.
-  const double factor = plan_.job().training().push() == v1::Training::DELTA
-                            ? 1
-                            : plan_.LrFactor(static_cast<double>(position_.examples()),
-                                             static_cast<double>(position_.examples() + examples));
+  const double factor = ScheduleFactor(examples);
   HostBuffer updated = snapshots_.Acquire();
   const UpdateOperands operands{
       contribution.values.data(),
@@ -209,6 +206,8 @@ void ParameterStore::Advance(const Contribution& contribution, int64_t examples)
     if (index < 0 || index >= graph_.parameters_size()) continue;
     if (IsTrained(graph_.parameters(index))) ++(*position_.mutable_skipped_updates())[index];
   }
+  for (const auto& [table, rows] : contribution.tables)
+    ++position_.mutable_table_steps()->at(table);
   const int64_t staleness = position_.version() - contribution.version;
   position_.set_staleness_sum(position_.staleness_sum() + staleness);
   position_.set_staleness_max(std::max(position_.staleness_max(), staleness));
@@ -225,6 +224,56 @@ void ParameterStore::Advance(const Contribution& contribution, int64_t examples)
   }
 }
 
+double ParameterStore::ScheduleFactor(int64_t examples) const {
+  // A delta already carries the schedule, from the local steps.
+  if (plan_.job().training().push() == v1::Training::DELTA) return 1;
+  return plan_.LrFactor(static_cast<double>(position_.examples()),
+                        static_cast<double>(position_.examples() + examples));
+}
+
+// With the correction, a contribution is scaled up to its whole round and moves the weights by its
+// part of that round's step. So ASP moves as far in a round as BSP, with any optimizer.
+double ParameterStore::PartOfRound(const Contribution& contribution, int64_t examples) const {
+  if (!CorrectsStaleness(plan_.job())) return 1;
+  if (plan_.job().training().reduction() != v1::Training::MEAN)
+    return 1.0 / plan_.SlotsIn(contribution.round);
+  return static_cast<double>(examples) / static_cast<double>(plan_.ExamplesIn(contribution.round));
+}
+
+float ParameterStore::GradientScale(const Contribution& contribution, int64_t examples,
+                                    double norm) const {
+  double scale = 1 / PartOfRound(contribution, examples);
+  // In the order of the slots. Where each weight is its rows, the factor is exactly 1.
+  const double weight =
+      std::accumulate(contribution.weights.begin(), contribution.weights.end(), 0.0);
+  if (plan_.IsOneMean(contribution.round) && weight > 0)
+    scale *= static_cast<double>(examples) / weight;
+  if (clips()) scale *= NormRule::Clip(optimizer_.clip_norm()).FactorFor(scale * norm);
+  return static_cast<float>(scale);
+}
+
+std::vector<RowStep> ParameterStore::RowSteps(const Contribution& contribution, double norm) const {
+  const int64_t examples =
+      plan_.ExamplesOf(contribution.round, contribution.first, contribution.count);
+  std::vector<RowStep> steps;
+  for (int index = 0; index < graph_.tables_size(); ++index) {
+    const v1::Table& table = graph_.tables(index);
+    const v1::RowOptimizer& settings = table.settings().optimizer();
+    const double part = PartOfRound(contribution, examples);
+    const bool scheduled = table.has_group() && table.group() < std::ssize(contribution.rates);
+    const double factor =
+        ScheduleFactor(examples) * part * (scheduled ? LrFactorOf(contribution, table.group()) : 1);
+    // As in StepFor, Adagrad counts by the round.
+    const bool by_round =
+        CorrectsStaleness(plan_.job()) && settings.type() != v1::RowOptimizer::SPARSE_ADAM;
+    RowStep& step = steps.emplace_back(
+        settings, position_.table_steps(index) / (by_round ? plan_.SlotsIn(0) : 1) + 1, factor);
+    if (by_round) step.second_gain = static_cast<float>(part);
+    step.gradient_scale = GradientScale(contribution, examples, norm);
+  }
+  return steps;
+}
+
 ModelStep ParameterStore::StepFor(const Contribution& contribution, int64_t examples, double factor,
                                   double norm, int group, int64_t skipped) const {
   v1::Optimizer settings = groups_[group];
@@ -236,15 +285,7 @@ ModelStep ParameterStore::StepFor(const Contribution& contribution, int64_t exam
     if (!settings.betas().empty()) settings.set_betas(0, momentum);
   }
   const v1::Job& job = plan_.job();
-  // With the correction, a contribution is scaled up to its whole round and moves the weights by
-  // its part of that round's step. So ASP moves as far in a round as BSP, with any optimizer.
-  double part = 1;
-  if (CorrectsStaleness(job)) {
-    part = job.training().reduction() == v1::Training::MEAN
-               ? static_cast<double>(examples) /
-                     static_cast<double>(plan_.ExamplesIn(contribution.round))
-               : 1.0 / plan_.SlotsIn(contribution.round);
-  }
+  const double part = PartOfRound(contribution, examples);
   // Adagrad's sum of squares and its decay must grow by the round too.
   const bool sums_by_round = CorrectsStaleness(job) && settings.type() == v1::Optimizer::ADAGRAD;
   const int64_t steps_before =
@@ -256,14 +297,8 @@ ModelStep ParameterStore::StepFor(const Contribution& contribution, int64_t exam
   step.elementwise.nesterov |= MomentumPerSlot(job);
   // A network with batch norm can turn a last bit into a tenth of its way within 20 updates.
   step.elementwise.fused = !job.script().groups().empty() && !MomentumPerSlot(job);
-  double scale = 1 / part;
-  // In the order of the slots. Where each weight is its rows, the factor is exactly 1.
-  const double weight =
-      std::accumulate(contribution.weights.begin(), contribution.weights.end(), 0.0);
-  if (plan_.IsOneMean(contribution.round) && weight > 0)
-    scale *= static_cast<double>(examples) / weight;
-  if (clips()) scale *= NormRule::Clip(optimizer_.clip_norm()).FactorFor(scale * norm);
-  step.elementwise.gradient_scale = step.direction.gradient_scale = static_cast<float>(scale);
+  step.elementwise.gradient_scale = step.direction.gradient_scale =
+      GradientScale(contribution, examples, norm);
   return step;
 }
 

@@ -13,6 +13,7 @@
 #include "common/base/thread_pool.h"
 #include "common/tensor/buffer_pool.h"
 #include "common/tensor/host_buffer.h"
+#include "kernels/cpu/row_math.h"
 #include "kernels/device.h"
 #include "kernels/optimizer.h"
 #include "proto/shard.pb.h"
@@ -44,6 +45,8 @@ class ParameterStore {
   bool clips() const { return optimizer_.has_clip_norm(); }
   // The gradient's sum of squares in each block. The norm adds them in order, shard by shard.
   std::vector<double> Squares(const Contribution& gradient);
+  // The steps of the tables, by index, in the update that is to follow.
+  std::vector<RowStep> RowSteps(const Contribution& contribution, double norm) const;
   // Fails, and keeps the version, if the weights would not be finite.
   absl::Status Update(const Contribution& contribution, double norm);
 
@@ -79,6 +82,9 @@ class ParameterStore {
   // From a tensor's group and the number of updates that it has skipped, its step.
   using Steps = std::map<std::pair<int, int64_t>, ModelStep>;
 
+  double ScheduleFactor(int64_t examples) const;
+  double PartOfRound(const Contribution& contribution, int64_t examples) const;
+  float GradientScale(const Contribution& contribution, int64_t examples, double norm) const;
   ModelStep StepFor(const Contribution& contribution, int64_t examples, double factor, double norm,
                     int group, int64_t skipped) const;
   absl::Status AdaptLossScale(bool overflow);

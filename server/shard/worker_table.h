@@ -58,6 +58,9 @@ class WorkerTable {
 // with a lease that it has yet to answer.
 inline int Backlog(const v1::Job& job) { return job.training().slots() + 2; }
 
+// Added to a lease's version, so that a worker tells these weights from the rounded ones.
+inline constexpr int64_t kUncompressed = int64_t{1} << 62;
+
 absl::Status CheckProtocol(const v1::Hello& hello);
 absl::Status LeaseExpired(double lease_seconds);
 absl::Status NoWorkerFor(double seconds);

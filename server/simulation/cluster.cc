@@ -194,7 +194,9 @@ void Cluster::DamageCheckpoint(int index) {
   MemoryDisk& disk = DiskOf(index);
   const CheckpointNames names = ValueOf(CheckpointStore(disk).ListAll());
   if (names.empty() || names.rbegin()->id.version == 0 || std::exchange(damaged_, true)) return;
-  std::string& bytes = disk.files.at(names.rbegin()->path());
+  const std::string rows = absl::StrCat(names.rbegin()->path(), kRowFileSuffix);
+  std::string& bytes =
+      disk.files.at(disk.Has(rows) && world_.Below(2) == 0 ? rows : names.rbegin()->path());
   bytes[world_.Below(static_cast<int>(bytes.size()))] ^= 1;
 }
 

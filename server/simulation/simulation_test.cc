@@ -12,8 +12,10 @@
 #include <set>
 
 #include "common/base/testing.h"
+#include "common/tensor/safetensors.h"
 #include "server/checkpoint/store.h"
 #include "server/output/run_folder.h"
+#include "server/output/table_files.h"
 #include "server/simulation/cluster.h"
 
 namespace accrual::simulation {
@@ -45,6 +47,15 @@ std::vector<int64_t> Validated(const MemoryDisk& disk) {
   return NumbersOf(disk, {"epoch", "validation"}, "version");
 }
 
+// The files of the final model's tables, by name.
+std::map<std::string, std::string> TablesOf(const MemoryDisk& disk) {
+  std::map<std::string, std::string> files;
+  for (const auto& [name, bytes] : disk.files) {
+    if (name.starts_with("tables/")) files[name] = bytes;
+  }
+  return files;
+}
+
 // A job, and what it does on one shard and one worker with no faults.
 struct Reference {
   explicit Reference(uint64_t seed) : job(seed) {
@@ -53,12 +64,15 @@ struct Reference {
     cluster.AddWorker();
     EXPECT_TRUE(cluster.RunUntil(kTimeToFinish));
     model = ValueOf(cluster.leader_disk().Read(kModelFile));
+    tables = TablesOf(cluster.leader_disk());
+    EXPECT_EQ(tables.size(), job.graph.tables().empty() ? 0 : job.graph.tables_size() + 1);
     validated = Validated(cluster.leader_disk());
     EXPECT_GE(validated.size(), 2) << "each epoch has a line";
   }
 
   ToyJob job;
   Bytes model;
+  std::map<std::string, std::string> tables;
   std::vector<int64_t> validated;
 };
 
@@ -68,6 +82,19 @@ void CheckCounts(std::string_view model) {
   for (size_t i = 0; i < weights.size(); ++i) {
     ASSERT_EQ(weights[i], i % ToyJob::kTensorSize < ToyJob::kRows ? 2 : 0) << "element " << i;
   }
+}
+
+// Under ASP too, the rows that go with a file of weights are of its version.
+void CheckCountingTable(const MemoryDisk& disk, const v1::Graph& graph, std::string_view file) {
+  const HostBuffer weights = HostBuffer::Allocate(graph.size());
+  ASSERT_TRUE(ReadWeights(ValueOf(disk.Read(file)).view, graph, std::vector<bool>(ToyJob::kTensors),
+                          weights)
+                  .ok());
+  const RowList rows = ValueOf(ReadTables(disk, graph, file, weights)).at(0);
+  std::vector<float> counts(ToyJob::kTensorSize);
+  for (size_t i = 0; i < rows.ids.size(); ++i)
+    counts.at(KeyOfId(rows.ids[i])) = rows.values.data()[i];
+  EXPECT_THAT(counts, testing::ElementsAreArray(weights.data(), counts.size())) << file;
 }
 
 // A line that a full disk refuses waits in memory, where a restart or a rollback loses it. Even
@@ -122,7 +149,12 @@ int64_t RunSchedule(int seed, const Reference& reference) {
   const MemoryDisk& disk = cluster.leader_disk();
   const Bytes model = ValueOf(disk.Read(kModelFile));
   if (job.counts) CheckCounts(model.view);
+  if (job.counts && !job.graph.tables().empty()) {
+    CheckCountingTable(disk, job.graph, kModelFile);
+    if (job.job.data().has_validation()) CheckCountingTable(disk, job.graph, kBestModelFile);
+  }
   if (job.job.training().consistency() == v1::Training::BSP) {
+    EXPECT_TRUE(TablesOf(disk) == reference.tables) << "the faults changed the tables";
     EXPECT_TRUE(model.view == reference.model.view) << "the faults changed the model";
     CheckLines(cluster, Validated(disk), reference.validated);
   }

@@ -8,6 +8,8 @@
 #include "common/base/random.h"
 #include "common/base/testing.h"
 #include "common/job/job.h"
+#include "common/job/tables.h"
+#include "common/net/row_messages.h"
 #include "common/tensor/sum_tree.h"
 
 namespace accrual::simulation {
@@ -45,6 +47,13 @@ ToyJob::ToyJob(uint64_t seed) {
   if (settings[4] != "data.validation=null") {
     settings.push_back("training.validate_every=" + pick({"null", "2", "5"}));
   }
+  const int table_count = RandomBits(seed, draws++) % 2 == 0 ? 0 : (counts ? 1 : 2);
+  for (int i = 0; !counts && i < table_count; ++i) {
+    settings.push_back(absl::StrCat(
+        "tables.e", i, "={optimizer: {lr: 0.1, weight_decay: 0.1, type: ",
+        pick({"sgd", "adagrad", "rowwise_adagrad", "sparse_adam"}), "}, min_count: ",
+        pick({"1", "2"}), pick({"", ", evict_after_rounds: 1", ", evict_after_rounds: 4"}), "}"));
+  }
   job = ValueOf(ParseJob(kTestJob, "job", settings)).job;
 
   for (int i = 0; i < kTensors; ++i) {
@@ -55,6 +64,33 @@ ToyJob::ToyJob(uint64_t seed) {
     tensor.add_shape(i % 2 == 0 ? kTensorSize / 2 : kTensorSize);
     graph.set_size(graph.size() + kTensorSize);
   }
+  for (int i = 0; i < table_count; ++i) {
+    v1::Table& table = *graph.add_tables();
+    table.set_name(absl::StrCat("e", i));
+    table.set_dim(counts ? 1 : 5);
+    table.set_init(counts ? 0 : 1);
+  }
+  EXPECT_TRUE(ResolveTables(job, graph).ok());
+}
+
+Lookup ToyJob::LookupOf(const v1::Assignment& assignment, int table) {
+  std::vector<int64_t> keys;
+  for (const uint32_t row : assignment.rows()) keys.push_back(table == 0 ? row : row % 7);
+  return Lookup(keys);
+}
+
+RowSet ToyJob::ComputeRows(const v1::Assignment& assignment, const RowSet& pulled) const {
+  RowSet rows;
+  for (const auto& [index, list] : pulled) {
+    const v1::Table& table = graph.tables(index);
+    const Lookup lookup = LookupOf(assignment, index);
+    std::vector<float> values(static_cast<size_t>(assignment.rows_size()) * table.dim());
+    lookup.Spread(table, list.values.data(), values.data(), table.dim());
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = counts ? -1 : values[i] + RandomUniform(assignment.seed(), i);
+    rows[index] = lookup.Collect(table, values.data(), table.dim(), assignment.share());
+  }
+  return rows;
 }
 
 HostBuffer ToyJob::Compute(const v1::Assignment& assignment, const HostBuffer& weights) const {
@@ -70,6 +106,14 @@ HostBuffer ToyJob::Compute(const v1::Assignment& assignment, const HostBuffer& w
   return gradient;
 }
 
+// A lease whose weights have come.
+struct ToyWorker::Work {
+  v1::Lease lease;
+  HostBuffer weights;
+  std::vector<RowSet> pulled = {};  // By assignment.
+  int pulls_left = 0;
+};
+
 struct ToyWorker::Session {
   v1::Seat seat;
   // By shard.
@@ -78,6 +122,9 @@ struct ToyWorker::Session {
   std::deque<v1::Lease> leases;
   int64_t version = -1;
   HostBuffer weights;
+  // By id: whose pull it is, and where its values go.
+  std::map<int64_t, std::pair<std::shared_ptr<Work>, std::vector<RowSlice>>> pulls;
+  int64_t next_pull = 0;
 };
 
 ToyWorker::ToyWorker(World& world, const ToyJob& job, Dialer dial)
@@ -127,6 +174,7 @@ void ToyWorker::OnMessage(const std::shared_ptr<Session>& session, int shard,
   }
   if (message.has_seat()) TakeSeat(session, message.seat());
   for (v1::Lease& lease : *message.mutable_leases()) session->leases.push_back(std::move(lease));
+  if (message.has_pulled()) OnPulled(message.pulled());
   if (weights) session->parts[shard].push_back(std::move(weights));
   StartLeases();
 }
@@ -167,16 +215,56 @@ void ToyWorker::StartLeases() {
     }
     if (lease.version() > 0) run_ = session.seat.run();
     if (job_.counts) CheckWeights(lease, session.weights);
-    double& free_at = *std::ranges::min_element(lanes_free_at_);
-    free_at = std::max(free_at, world_.now()) +
-              lease.assignments_size() * seconds_per_slot_ * world_.Between(0.5, 1.5);
-    world_.At(free_at, process_,
-              [this, weak = std::weak_ptr(session_), answer = Compute(lease, session.weights)] {
-                if (weak.expired()) return;
-                latest_ = answer;
-                Push(answer);
-              });
+    Pull(std::make_shared<Work>(lease, session.weights));
   }
+}
+
+void ToyWorker::Pull(const std::shared_ptr<Work>& work) {
+  for (const v1::Assignment& assignment : work->lease.assignments()) {
+    RowSet& rows = work->pulled.emplace_back();
+    for (int table = 0; table < job_.graph.tables_size(); ++table) {
+      rows[table].ids = ToyJob::LookupOf(assignment, table).ids();
+      rows[table].values =
+          HostBuffer::Allocate(rows[table].ids.size() * job_.graph.tables(table).dim());
+    }
+    for (const v1::Shard& shard : session_->seat.shards()) {
+      ForEachRowMessage(
+          rows, Buckets().Part(shard.index(), shard.count()), [&](const auto& slices) {
+            v1::ClientMessage message;
+            v1::Pull& pull = *message.mutable_pull();
+            pull.set_id(session_->next_pull++);
+            pull.set_version(work->lease.version());
+            pull.set_training(work->lease.kind() == v1::Lease::TRAIN);
+            for (const RowSlice& slice : slices) *pull.add_rows() = slice.ToMessage(false);
+            session_->pulls[pull.id()] = {work, slices};
+            ++work->pulls_left;
+            // A slow worker asks when another may have answered its lease.
+            world_.After(
+                world_.Between(0, seconds_per_slot_), process_,
+                [stream = session_->streams[shard.index()], message] { stream->Send(message); });
+          });
+    }
+  }
+  if (work->pulls_left == 0) Run(*work);
+}
+
+void ToyWorker::OnPulled(const v1::Pulled& pulled) {
+  const auto [work, slices] = session_->pulls.at(pulled.id());
+  session_->pulls.erase(pulled.id());
+  absl::Cord::CharIterator bytes = pulled.values().char_begin();
+  for (const RowSlice& slice : slices) TakeFloats(bytes, slice.values.span());
+  if (--work->pulls_left == 0) Run(*work);
+}
+
+void ToyWorker::Run(const Work& work) {
+  double& free_at = *std::ranges::min_element(lanes_free_at_);
+  free_at = std::max(free_at, world_.now()) +
+            work.lease.assignments_size() * seconds_per_slot_ * world_.Between(0.5, 1.5);
+  world_.At(free_at, process_, [this, weak = std::weak_ptr(session_), answer = Compute(work)] {
+    if (weak.expired()) return;
+    latest_ = answer;
+    Push(answer);
+  });
 }
 
 void ToyWorker::CheckWeights(const v1::Lease& lease, const HostBuffer& weights) const {
@@ -197,27 +285,53 @@ void ToyWorker::CheckWeights(const v1::Lease& lease, const HostBuffer& weights) 
   }
 }
 
-ToyWorker::Answer ToyWorker::Compute(const v1::Lease& lease, const HostBuffer& weights) {
+// The rows count as the weights do. Training under ASP may see later ones, and so may a lease that
+// another worker has answered, whose result must then be of no consequence.
+bool ToyWorker::HasWrongRows(const Work& work) const {
+  const bool may_be_later = work.lease.kind() == v1::Lease::TRAIN &&
+                            job_.job.training().consistency() == v1::Training::ASP;
+  bool wrong = false;
+  for (const RowSet& pulled : work.pulled) {
+    for (const auto& [table, list] : pulled) {
+      for (size_t i = 0; i < list.ids.size(); ++i) {
+        const float count = work.weights.data()[KeyOfId(list.ids[i])];
+        EXPECT_GE(list.values.data()[i], count) << "a shard sent rows of an older version";
+        wrong |= !may_be_later && list.values.data()[i] != count;
+      }
+    }
+  }
+  return wrong;
+}
+
+ToyWorker::Answer ToyWorker::Compute(const Work& work) {
+  const v1::Lease& lease = work.lease;
+  const HostBuffer& weights = work.weights;
   Answer answer;
   v1::Trailer& trailer = *answer.message.mutable_trailer();
   trailer.set_lease(lease.id());
   for (const v1::Assignment& assignment : lease.assignments()) {
     for (const uint32_t row : assignment.rows()) trailer.set_loss(trailer.loss() + row);
   }
+  if (job_.counts && HasWrongRows(work)) trailer.set_loss(-1);  // The summary would show it.
   if (lease.kind() != v1::Lease::TRAIN) return answer;
   answer.slots.set_round(lease.round());
   answer.slots.set_first(lease.assignments(0).slot());
   answer.slots.set_count(lease.assignments_size());
   SumTree<HostBuffer> tree(lease.assignments_size());
+  SumTree<RowSet> rows(lease.assignments_size());
   for (int i = 0; i < lease.assignments_size(); ++i) {
+    rows.Add(i, 1, job_.ComputeRows(lease.assignments(i), work.pulled[i]), AddRows);
     tree.Add(i, 1, job_.Compute(lease.assignments(i), weights),
              [](const HostBuffer& left, const HostBuffer& right) {
                std::ranges::transform(left.span(), right.span(), left.data(), std::plus());
              });
   }
   answer.sum = tree.TakeSum();
+  answer.rows = rows.TakeSum();
   if (std::exchange(put_nan_, false)) {
-    answer.sum.data()[world_.Below(static_cast<int>(weights.size()))] = NAN;
+    const HostBuffer& values =
+        answer.rows.empty() || world_.Below(2) == 0 ? answer.sum : answer.rows[0].values;
+    values.data()[world_.Below(static_cast<int>(values.size()))] = NAN;
   }
   return answer;
 }
@@ -226,8 +340,12 @@ void ToyWorker::Push(const Answer& answer) const {
   if (!answer.sum) return session_->streams[0]->Send(answer.message);
   for (int i = 0; std::cmp_less(i, session_->streams.size()); ++i) {
     const v1::Shard& shard = session_->seat.shards(i);
+    RowAssembler rows;
+    ForEachRowMessage(answer.rows, Buckets().Part(i, shard.count()), [&](const auto& slices) {
+      for (const RowSlice& slice : slices) EXPECT_TRUE(rows.Add(slice.ToMessage(true)).ok());
+    });
     session_->streams[i]->Push(answer.message, answer.slots,
-                               answer.sum.Slice(shard.begin(), shard.end()));
+                               answer.sum.Slice(shard.begin(), shard.end()), rows.Take());
   }
 }
 

@@ -23,12 +23,17 @@ struct ToyJob {
 
   // An assignment's contribution, with its share.
   HostBuffer Compute(const v1::Assignment& assignment, const HostBuffer& weights) const;
+  // What it looks up in a table. The first has a key for each row, and the second one for several.
+  static Lookup LookupOf(const v1::Assignment& assignment, int table);
+  // Its gradients of those keys' rows, with its share.
+  RowSet ComputeRows(const v1::Assignment& assignment, const RowSet& pulled) const;
 
   std::vector<std::string> settings;
   v1::Job job;
   v1::Graph graph;
-  // Each use of a row adds 1 to its weight in every tensor. Otherwise the gradients depend on the
-  // weights and the seed, and so the result on every bit of the way.
+  // Each use of a row adds 1 to its weight in every tensor and to its row of the one table.
+  // Otherwise the gradients depend on the weights and the seed, and so the result on every bit of
+  // the way.
   bool counts = false;
 };
 
@@ -52,7 +57,9 @@ class ToyWorker {
     v1::ClientMessage message;
     v1::Slots slots;
     HostBuffer sum;
+    RowSet rows;
   };
+  struct Work;
 
   void Join();
   void OnMessage(const std::shared_ptr<Session>& session, int shard, v1::ServerMessage message,
@@ -60,8 +67,12 @@ class ToyWorker {
   void TakeSeat(const std::shared_ptr<Session>& session, const v1::Seat& seat);
   void OnEnd(const absl::Status& status);
   void StartLeases();
+  void Pull(const std::shared_ptr<Work>& work);
+  void OnPulled(const v1::Pulled& pulled);
+  void Run(const Work& work);
+  bool HasWrongRows(const Work& work) const;
   void CheckWeights(const v1::Lease& lease, const HostBuffer& weights) const;
-  Answer Compute(const v1::Lease& lease, const HostBuffer& weights);
+  Answer Compute(const Work& work);
   void Push(const Answer& answer) const;
 
   World& world_;

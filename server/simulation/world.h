@@ -125,17 +125,22 @@ class Stream : public PeerStream, public Connection, public std::enable_shared_f
     });
   }
 
-  // The contribution's end comes ahead in pieces, which name `slots`, and the rest with the
-  // trailer.
+  // The contribution's end comes ahead in pieces, which name `slots`, and the rest and the
+  // rows with the trailer.
   void Push(const v1::ClientMessage& trailer, const v1::Slots& slots,
-            const HostBuffer& contribution) {
+            const HostBuffer& contribution, const RowSet& rows) {
     if (cancelled_) return;
     const HostBuffer staged = HostBuffer::Filled(contribution.size(), NAN);
     for (size_t end = staged.size();;) {
       const size_t begin = world_.Below(3) == 0 ? 0 : world_.Below(static_cast<int>(end) + 1);
       Up([=, this] {
         std::ranges::copy(contribution.Slice(begin, end).span(), staged.data() + begin);
-        if (begin == 0) return Deliver(event::Received{shared_from_this(), trailer, staged});
+        if (begin == 0) {
+          return Deliver(event::Received{.stream = shared_from_this(),
+                                         .message = trailer,
+                                         .contribution = staged,
+                                         .rows = rows});
+        }
         Deliver(event::Partial{shared_from_this(), slots, staged, begin});
       });
       if (begin == 0) return;

@@ -1,0 +1,67 @@
+// The tables that go with a file of weights: a folder of safetensors files, and their index.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+
+#include "common/base/disk.h"
+#include "common/tensor/rows.h"
+
+namespace accrual {
+
+// "tables" for model.safetensors, and "NAME-tables" for any other NAME.safetensors.
+std::string TablesFolderOf(std::string_view weights_file);
+
+// Whether any table goes there. One that stands for a script's tensor is among the weights instead.
+bool HasTableFiles(const v1::Graph& graph);
+
+// The graph with those tensors after its parameters, as the files of weights hold them.
+v1::Graph WithTableTensors(v1::Graph graph);
+
+// Writes such a table's rows to their place in those weights. `table` is of that graph.
+void FillTensor(const v1::Table& table, const RowList& rows, const HostBuffer& weights);
+
+// Into how many equal ranges of buckets a table is cut, each with a file of its own.
+int TableFileCount(const v1::Table& table, int64_t rows);
+
+// Replaces the tables of one file of weights. They count as absent until Finish has succeeded.
+class TableFilesWriter {
+ public:
+  // The references must outlive it.
+  TableFilesWriter(Disk& disk, const v1::Graph& graph, std::string_view weights_file);
+
+  absl::Status Begin();
+  // A table's files are numbered in the order of the calls.
+  absl::Status Write(int table, const RowList& rows);
+  absl::Status Finish(int64_t update, const HostBuffer& weights);
+
+ private:
+  Disk& disk_;
+  const v1::Graph& graph_;
+  const std::string folder_;
+  nlohmann::ordered_json tables_;
+};
+
+// All three steps, for rows that are in memory.
+absl::Status WriteTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file,
+                         int64_t update, const HostBuffer& weights, const RowSet& tables);
+
+// The update whose tables are there, if any are.
+std::optional<int64_t> UpdateOfTables(const Disk& disk, std::string_view weights_file);
+
+// Those of the graph's tables that are there, by name and column. With `weights`, all must be, and
+// must have been written with these.
+absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
+                                  std::string_view weights_file, const HostBuffer& weights = {});
+
+// If there are any.
+absl::Status CopyTables(const Disk& from, std::string_view from_file, Disk& to,
+                        std::string_view to_file);
+
+// Removes only the files that the index lists.
+absl::Status RemoveTables(Disk& disk, std::string_view weights_file);
+
+}  // namespace accrual
