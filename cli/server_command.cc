@@ -27,6 +27,7 @@
 #include "launcher/console.h"
 #include "launcher/signals.h"
 #include "launcher/supervisor.h"
+#include "model/initial_weights.h"
 #include "server/event.h"
 #include "server/leader/leader.h"
 #include "server/leader/script_waiter.h"
@@ -196,6 +197,7 @@ absl::Status Follow(const Server& server, const std::optional<CheckedJob>& job) 
 }
 
 void WarnOfUnevenShards(const CheckedJob& job, int count) {
+  if (!job.graph.tables().empty()) return;  // Every server holds rows of those.
   const auto shards = CutShards(job.file.job.optimizer(), job.graph, count);
   if (std::ranges::any_of(shards, [](const v1::Shard& shard) { return SizeOf(shard) == 0; })) {
     spdlog::warn("the model has too few parts for {} servers, so some will hold nothing", count);
@@ -245,6 +247,24 @@ absl::StatusOr<std::vector<Event>> AwaitScript(const Server& server, JobFile& jo
   return waiter.TakeEvents();
 }
 
+// Puts the job's description on the live page, and returns it.
+std::string ShowJob(const Server& server, const CheckedJob& job) {
+  std::string description = DescribeJob(job.file.job, job.graph);
+  const std::string name = Printable(job.file.job.name());
+  server.watcher.SetJob(name, std::string(absl::StripPrefix(description, name + ": ")));
+  return description;
+}
+
+// See LeaderOptions::make_model.
+absl::StatusOr<std::pair<v1::Graph, HostBuffer>> MakeModel(const Server& server, CheckedJob& job,
+                                                           const v1::Preprocessing& columns) {
+  RETURN_IF_ERROR(FollowColumns(columns, job));
+  ASSIGN_OR_RETURN(HostBuffer weights, InitialWeights(job.file, job.graph));
+  spdlog::info("{}", ShowJob(server, job));
+  WarnOfUnevenShards(job, server.flags.shards());
+  return std::pair(job.graph, std::move(weights));
+}
+
 // With `earlier` events, it is listening already.
 absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earlier,
                   Console& console) {
@@ -253,9 +273,7 @@ absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earl
   const Disk& disk = loop.runtime().disk;
   ASSIGN_OR_RETURN(StartingPoint start,
                    FindStartingPoint(flags.serving, disk, flags.min_workers, job));
-  const std::string description = DescribeJob(job.file.job, job.graph);
-  const std::string name = Printable(job.file.job.name());
-  server.watcher.SetJob(name, std::string(absl::StripPrefix(description, name + ": ")));
+  const std::string description = ShowJob(server, job);
   RunWriter::Watchers watchers = {std::bind_front(&Console::ShowProgress, &console),
                                   std::bind_front(&MetricsWatcher::Add, &server.watcher)};
   std::unique_ptr<Trace> trace;
@@ -274,7 +292,7 @@ absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earl
     WriteMissingReport(disk, server.watcher);
   } else {
     spdlog::info("{}", description);
-    if (!external) WarnOfUnevenShards(job, flags.shards());
+    if (!job.graph.nodes().empty()) WarnOfUnevenShards(job, flags.shards());
     if (!std::exchange(listening, true)) RETURN_IF_ERROR(Listen(server).status());
     NotifySupervisor(server.supervisor_pipe,
                      absl::StrCat(kListeningMessage, absl::CEscape(disk.PathOf(""))));
@@ -291,6 +309,7 @@ absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earl
                  .new_run = absl::Uniform<uint64_t>(absl::BitGen()) | 1,
                  .overwrite = flags.serving.overwrite,
                  .finished = start.finished,
+                 .make_model = std::bind_front(MakeModel, std::cref(server), std::ref(job)),
                  .on_started = [&] { NotifySupervisor(server.supervisor_pipe, kStartedMessage); },
                  .on_working = [&] { NotifySupervisor(server.supervisor_pipe, kWorkingMessage); },
                  .watchers = watchers});

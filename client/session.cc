@@ -94,7 +94,7 @@ class Session {
       if (message.has_constant()) external_->OnConstant(std::move(*message.mutable_constant()));
     } while (!message.has_seat());
     seat_ = message.seat();
-    const v1::Graph& graph = seat_.has_graph() ? seat_.graph() : welcome.graph();
+    const v1::Graph& graph = seat_.has_graph() ? seat_.graph() : trainer_.graph(welcome);
     RETURN_IF_ERROR(CheckSeat(seat_, graph));
     RETURN_IF_ERROR(DialFollowers());
     if (external_ != nullptr) external_->OnSeat(seat_);

@@ -80,6 +80,8 @@ class Trainer {
 
   // At the start of each session.
   virtual absl::StatusOr<v1::Ready> Prepare(const v1::Welcome& welcome) = 0;
+  // The graph of the job that was prepared last, unless its model is external.
+  virtual const v1::Graph& graph(const v1::Welcome& welcome) const { return welcome.graph(); }
   // For the job that was prepared last.
   virtual std::unique_ptr<LeaseRunner> Start(LeaseRunner::Callbacks callbacks) = 0;
   // Of the host memory in which it wants its weights.

@@ -1,6 +1,7 @@
 #include "data/dataset.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "common/base/host.h"
@@ -56,7 +57,7 @@ const Part* Dataset::PlainPart() const {
   const std::vector<Part>& parts = examples().parts();
   const bool plain = parts.size() == 1 && std::holds_alternative<Array>(parts[0].features) &&
                      !reader_->options.augments && reader_->options.offsets.empty() &&
-                     !examples().resizes();
+                     !examples().resizes() && feature_count() > 0;
   return plain ? parts.data() : nullptr;
 }
 
@@ -75,6 +76,7 @@ void Dataset::Expect(Rows rows, uint64_t seed) const {
 
 absl::Status Dataset::Gather(Rows rows, uint64_t seed, Examples::Scratch& scratch,
                              float* features) const {
+  if (feature_count() == 0) return absl::OkStatus();
   if (read_ahead_) return read_ahead_->Take(rows, seed, features);
   for (const uint32_t row : rows) {
     RETURN_IF_ERROR(reader_->Read(row, seed, scratch, features));
@@ -90,11 +92,26 @@ void Dataset::GatherTargets(Rows rows, float* targets) const {
   }
 }
 
+// A few rows at a time, so that their cache misses overlap, and each column gets whole cache lines.
+void Dataset::GatherKeys(Rows rows, int64_t* keys) const {
+  const int64_t width = key_count();
+  const int64_t* all = examples().keys().data();
+  std::array<const int64_t*, 16> sources{};
+  for (size_t first = 0; first < rows.size(); first += sources.size()) {
+    const size_t count = std::min(sources.size(), rows.size() - first);
+    for (size_t i = 0; i < count; ++i) sources[i] = all + ExampleOf(rows[first + i]) * width;
+    for (int64_t column = 0; column < width; ++column) {
+      int64_t* out = keys + column * rows.size() + first;
+      for (size_t i = 0; i < count; ++i) out[i] = sources[i][column];
+    }
+  }
+}
+
 absl::Status ForEachRow(const Dataset& dataset,
                         absl::FunctionRef<void(std::span<const float>)> consume) {
   constexpr int64_t kValuesAtOnce = int64_t{1} << 24;
   const int64_t width = dataset.feature_count();
-  const int64_t batch = std::clamp<int64_t>(kValuesAtOnce / width, 1, 128);
+  const int64_t batch = std::clamp<int64_t>(kValuesAtOnce / std::max<int64_t>(width, 1), 1, 128);
   std::vector<uint32_t> rows;
   std::vector<float> values(batch * width);
   Examples::Scratch scratch;

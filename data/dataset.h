@@ -34,6 +34,8 @@ class Dataset {
 
   int64_t rows() const;
   int64_t feature_count() const { return examples().feature_count(); }
+  // Of a table's embedded columns.
+  int64_t key_count() const { return examples().key_count(); }
   int64_t target_count() const { return reader_->options.target_count; }
   std::span<const Scaling> scalings() const { return reader_->options.scalings; }
   const Examples& examples() const { return *reader_->examples; }
@@ -50,6 +52,8 @@ class Dataset {
   // Writes the rows' scaled features, in PyTorch's order. `seed` decides their augmentation.
   absl::Status Gather(Rows rows, uint64_t seed, Examples::Scratch& scratch, float* features) const;
   void GatherTargets(Rows rows, float* targets) const;
+  // Writes column by column: keys[column * rows.size() + row].
+  void GatherKeys(Rows rows, int64_t* keys) const;
 
  private:
   // On the heap, since the threads that read ahead outlive a move.

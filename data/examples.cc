@@ -54,6 +54,7 @@ uint64_t Examples::Fingerprint() const {
   uint64_t sum = 0;
   for (const Part& part : parts_) {
     if (part.labels) sum = Hash(*part.labels, sum);
+    if (part.keys) sum = Hash(*part.keys, sum);
     sum = std::visit([&](const auto& features) { return Hash(features, sum); }, part.features);
   }
   return sum;
@@ -92,6 +93,12 @@ std::vector<double> Examples::ReadWide(int64_t row) const {
 void Examples::ReadTargets(int64_t row, std::span<float> targets) const {
   const auto [part, index] = Locate(row);
   if (part.labels) part.labels->Read(index * std::ssize(targets), targets);
+}
+
+// Only a table has any, and it is a single part.
+std::span<const int64_t> Examples::keys() const {
+  const std::optional<Array>& keys = parts_.front().keys;
+  return keys ? ValuesIn<int64_t>(keys->bytes) : std::span<const int64_t>();
 }
 
 std::pair<const Part&, int64_t> Examples::Locate(int64_t row) const {

@@ -26,6 +26,7 @@ class Examples {
 
   int64_t rows() const { return ends_.back(); }
   int64_t feature_count() const { return feature_count_; }
+  int64_t key_count() const { return std::ssize(keys()) / rows(); }
   bool resizes() const { return data_.has_resize(); }
   const std::vector<Part>& parts() const { return parts_; }
 
@@ -43,6 +44,8 @@ class Examples {
   // A row of an array, in float64.
   std::vector<double> ReadWide(int64_t row) const;
   void ReadTargets(int64_t row, std::span<float> targets) const;
+  // Of all rows, one row after another.
+  std::span<const int64_t> keys() const;
 
  private:
   // The part, and the row within it.

@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "common/base/status.h"
+#include "common/job/columns.h"
+#include "data/faults.h"
 #include "data/reading.h"
 #include "data/source.h"
 
@@ -94,8 +96,8 @@ absl::StatusOr<std::vector<Moments>> Measure(const Dataset& rows, int64_t channe
 
 // Measures the channels that are far from zero again, in float64. If float32 rounded a table's
 // values in such a channel, the table is read again first.
-absl::Status MeasureFarChannels(const DataRoot& root, const Reading& reading,
-                                SharedExamples& examples, std::vector<Moments>& moments) {
+absl::Status MeasureFarChannels(const DataRoot& root, Reading& reading, SharedExamples& examples,
+                                std::vector<Moments>& moments) {
   const auto is_far = [](const Moments& one) { return IsFarFromZero(one.mean, one.deviation); };
   if (std::ranges::none_of(moments, is_far)) return absl::OkStatus();
   const std::vector<bool>& rounded = examples->parts()[0].rounded;
@@ -105,9 +107,10 @@ absl::Status MeasureFarChannels(const DataRoot& root, const Reading& reading,
   }
   if (lost) {
     Reading again{reading.job, reading.graph, Reading::Purpose::kScore, reading.preprocessing};
-    again.wide = true;
+    again.wide = again.again = true;
     examples.reset();
     ASSIGN_OR_RETURN(examples, ReadSplit(/*train=*/true, root, again));
+    *reading.preprocessing.mutable_fill() = again.preprocessing.fill();
   }
   // Any one row lies near enough to the mean.
   Dataset::Options options = SideOf(*examples, reading, /*held_back=*/false);
@@ -123,11 +126,19 @@ absl::Status MeasureFarChannels(const DataRoot& root, const Reading& reading,
 }
 
 absl::Status Standardize(const DataRoot& root, Reading& reading, SharedExamples& examples) {
+  if (examples->feature_count() == 0) return absl::OkStatus();
   ASSIGN_OR_RETURN(std::vector<Moments> moments,
                    Measure(Dataset(examples, SideOf(*examples, reading, /*held_back=*/false)),
                            reading.graph.input_shape(0)));
   if (!reading.old_rules() && examples->images() == nullptr) {
     RETURN_IF_ERROR(MeasureFarChannels(root, reading, examples, moments));
+  }
+  // Zeros and ones stay as they are, since a rare category would become a huge number.
+  if (std::ssize(moments) == InputCount(reading.preprocessing)) {
+    for (const ColumnInputs& column : InputsOfColumns(reading.preprocessing)) {
+      for (int64_t i = column.is_number() ? 1 : 0; i < column.count; ++i)
+        moments[column.first + i] = {0, 1};
+    }
   }
   for (const auto [mean, deviation] : moments) {
     reading.preprocessing.add_mean(mean);
@@ -142,6 +153,7 @@ uint64_t NamesFingerprint(const v1::Data& data, v1::Preprocessing preprocessing)
   if (OffsetsOf(data, preprocessing).empty()) preprocessing.clear_version();
   preprocessing.clear_mean();
   preprocessing.clear_std();
+  preprocessing.clear_fill();
   const std::string bytes = preprocessing.SerializeAsString();
   return bytes.empty() ? 0 : XXH3_64bits(bytes.data(), bytes.size());
 }
@@ -152,18 +164,57 @@ absl::StatusOr<Dataset> ReadValidation(const DataRoot& root, Reading reading) {
   return Dataset(examples, SideOf(*examples, reading, /*held_back=*/true));
 }
 
+// If a training table has faults, but its columns are known, those of the validation data are
+// reported with them. Labels are checked only if the classes are known too.
+absl::Status WithValidationFaults(absl::Status faults, const DataRoot& root, const Reading& train) {
+  if (train.preprocessing.fill().empty() || !train.knows_model() || !train.data().has_validation())
+    return faults;
+  const bool scores = train.classes() == 0 || !train.preprocessing.classes().empty();
+  Reading reading{train.job, train.graph,
+                  scores ? Reading::Purpose::kScore : Reading::Purpose::kPredict,
+                  train.preprocessing};
+  reading.again = true;
+  AddFault(ReadSplit(/*train=*/false, root, reading).status(), faults);
+  return faults;
+}
+
+absl::Status CheckSize(v1::Preprocessing& preprocessing) {
+  // A table without gaps can do without these, as it did in earlier releases.
+  if (preprocessing.ByteSizeLong() > kMaxPreprocessingBytes && preprocessing.encodings().empty()) {
+    preprocessing.clear_fill();
+  }
+  if (preprocessing.ByteSizeLong() <= kMaxPreprocessingBytes) return absl::OkStatus();
+  return BadInput("data.train: the names of its classes and columns and their statistics take ",
+                  "over 3 MiB; save the data as NPY, and scale it beforehand");
+}
+
 }  // namespace
 
-absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& graph,
-                                    const DataRoot& root, int version) {
-  if (version > kPreprocessingVersion) {
+absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& given_graph,
+                                    const DataRoot& root, const JobDataOptions& how) {
+  if (how.version > kPreprocessingVersion) {
     return BadInput("the run reads its data by the rules of a later release; upgrade accrual");
   }
   const v1::Data& data = job.data();
+  v1::Graph made_graph;
+  const v1::Graph& graph = FollowsColumns(job) && how.make_graph ? made_graph : given_graph;
   Reading reading{job, graph, Reading::Purpose::kTrain, {}, /*for_run=*/true};
-  reading.preprocessing.set_version(version);
+  reading.trained_with = how.trained_with;
+  absl::Status model;
+  if (&graph == &made_graph) {
+    reading.on_columns = [&](const v1::Preprocessing& columns) {
+      const absl::StatusOr<v1::Graph> made = how.make_graph(columns);
+      made_graph = made.value_or(v1::Graph());
+      return model = made.status();
+    };
+  }
+  reading.preprocessing.set_version(how.version);
   *reading.preprocessing.mutable_classes() = data.classes();
-  ASSIGN_OR_RETURN(SharedExamples examples, ReadSplit(/*train=*/true, root, reading));
+  absl::StatusOr<SharedExamples> read = ReadSplit(/*train=*/true, root, reading);
+  // A fault of the model is not the data's.
+  if (!model.ok() && read.status().message().ends_with(model.message())) return model;
+  if (!read.ok()) return WithValidationFaults(read.status(), root, reading);
+  SharedExamples examples = *std::move(read);
   if (data.has_standardize() ? data.standardize()
                              : examples->parts()[0].is_table && !IsScaled(data)) {
     RETURN_IF_ERROR(Standardize(root, reading, examples));
@@ -171,10 +222,7 @@ absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& graph,
     WarnOfData("data.train: pixels reach the model as 0 to 255; most models need `data.scale: ",
                "0.00392156862745098`, or `data.standardize: true`");
   }
-  if (reading.preprocessing.ByteSizeLong() > kMaxPreprocessingBytes) {
-    return BadInput("data.train: the names of its classes and columns and their statistics take ",
-                    "over 3 MiB; save the data as NPY, and scale it beforehand");
-  }
+  RETURN_IF_ERROR(CheckSize(reading.preprocessing));
   Dataset::Options options = SideOf(*examples, reading, /*held_back=*/false);
   options.augments = data.has_augment();
   options.fingerprint = NamesFingerprint(data, reading.preprocessing);
@@ -186,6 +234,7 @@ absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& graph,
                      ReadValidation(root, {job, graph, Reading::Purpose::kScore,
                                            loaded.preprocessing, /*for_run=*/true}));
   }
+  loaded.made_graph = std::move(made_graph);
   return loaded;
 }
 

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 
 #include "common/job/preprocessing.h"
@@ -16,14 +17,23 @@ struct JobData {
   Dataset train;
   std::optional<Dataset> validation;
   v1::Preprocessing preprocessing;
+  v1::Graph made_graph = {};  // What `make_graph` gave.
+};
+
+struct JobDataOptions {
+  // The run's Preprocessing.version.
+  int version = kPreprocessingVersion;
+  // See Welcome.
+  v1::Preprocessing trained_with = {};
+  // For a job that FollowsColumns, in place of its graph.
+  std::function<absl::StatusOr<v1::Graph>(const v1::Preprocessing&)> make_graph = {};
 };
 
 using DataRoot = std::optional<std::filesystem::path>;
 
-// Relative paths start at `root` if given, else at the job's. `version` is the run's
-// Preprocessing.version.
-absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& graph,
-                                    const DataRoot& root, int version = kPreprocessingVersion);
+// Relative paths start at `root` if given, else at the job's.
+absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& given_graph,
+                                    const DataRoot& root, const JobDataOptions& how = {});
 
 // The next two are for a trained model, and what it has learned from its training data.
 

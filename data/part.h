@@ -51,6 +51,9 @@ struct Part {
   bool is_table = false;
   // For each of a table's features, whether float32 has rounded any of its values.
   std::vector<bool> rounded = {};
+  // Of a table: int64 keys, one for each embedded column, and how many rows were left out.
+  std::optional<Array> keys = {};
+  int64_t unlabelled_rows = 0;
 
   int64_t rows() const {
     return std::visit([](const auto& rows) { return rows.rows(); }, features);

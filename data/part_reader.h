@@ -22,8 +22,6 @@ class PartReader {
   virtual absl::StatusOr<Part> Finish() = 0;
 };
 
-// CSV and its relatives.
-std::unique_ptr<PartReader> MakeTableReader(Reading& reading);
 // The binary files of CIFAR-10, and of CIFAR-100 with its fine labels.
 std::unique_ptr<PartReader> MakeCifarReader(Reading& reading);
 std::unique_ptr<PartReader> MakeLibsvmReader(Reading& reading);

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <absl/status/status.h>
 #include <absl/strings/str_cat.h>
 #include <spdlog/spdlog.h>
+
+#include <functional>
 
 #include "common/base/text.h"
 #include "common/tensor/graph.h"
@@ -25,13 +28,24 @@ struct Reading {
   bool for_run = false;
   // Whether a table's features stay float64, since an offset is still to be subtracted.
   bool wide = false;
+  // Whether these are the training rows once more, of which the user has heard already.
+  bool again = false;
   SpoolBudget budget = {};
+  // See Welcome.
+  v1::Preprocessing trained_with = {};
+  // Set if the model follows from a table's columns. `graph` is empty until this has been called.
+  std::function<absl::Status(const v1::Preprocessing&)> on_columns = {};
 
   const v1::Data& data() const { return job.data(); }
   // Whether the run began under version 0 of the rules, which it keeps.
   bool old_rules() const { return preprocessing.version() == 0; }
   bool learns() const { return purpose == Purpose::kTrain; }
   bool labelled() const { return purpose != Purpose::kPredict; }
+  bool knows_model() const { return !graph.nodes().empty(); }
+  // Of a table's features.
+  int64_t column_count() const {
+    return preprocessing.fill().empty() ? ElementCount(input()) : preprocessing.fill_size();
+  }
   Shape input() const { return ToShape(graph.input_shape()); }
   int64_t classes() const { return ClassCount(job, graph); }
   int64_t target_count() const { return classes() > 0 ? 1 : ElementCount(OutputShape(graph)); }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/job/columns.h"
 #include "common/job/preprocessing.h"
 
 namespace accrual {
@@ -16,11 +17,18 @@ Channels ChannelsOf(const v1::Data& data, const v1::Preprocessing& preprocessing
   const auto& means = preprocessing.mean().empty() ? data.mean() : preprocessing.mean();
   const auto& stds = preprocessing.std().empty() ? data.std() : preprocessing.std();
   const auto& left_out = preprocessing.counting_columns();
-  const int columns = left_out.empty() ? 0 : preprocessing.columns_size();
-  const int count = std::max({1, means.size(), stds.size(), columns});
+  std::vector<bool> hidden(left_out.empty() ? 0 : InputCount(preprocessing));
+  if (!left_out.empty()) {
+    const std::vector<ColumnInputs> columns = InputsOfColumns(preprocessing);
+    for (int i = 0; i < preprocessing.columns_size(); ++i) {
+      if (std::ranges::count(left_out, preprocessing.columns(i)) > 0)
+        hidden[columns[i].first] = true;
+    }
+  }
+  const int count = std::max({1, means.size(), stds.size(), static_cast<int>(hidden.size())});
   Channels channels{std::vector<Scaling>(count), std::vector<double>(count)};
   for (int i = 0; i < count; ++i) {
-    if (i < columns && std::ranges::count(left_out, preprocessing.columns(i)) > 0) continue;
+    if (i < std::ssize(hidden) && hidden[i]) continue;
     const double mean = means.empty() ? 0 : means[i % means.size()];
     const double std = stds.empty() ? 1 : stds[i % stds.size()];
     const bool far = preprocessing.version() > 0 && IsFarFromZero(mean, std);

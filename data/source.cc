@@ -8,6 +8,7 @@
 #include "common/base/encoding.h"
 #include "common/base/files.h"
 #include "common/base/status.h"
+#include "common/job/columns.h"
 #include "data/array/array_file.h"
 #include "data/array/npy.h"
 #include "data/array/npz.h"
@@ -17,12 +18,27 @@
 #include "data/part_reader.h"
 #include "data/spool.h"
 #include "data/table/counting_column.h"
+#include "data/table/table.h"
+#include "data/table/table_file.h"
 
 namespace accrual {
 namespace {
 
 using Files = std::vector<DataFile>;
 using Parts = std::vector<Part>;
+
+// For data of any other kind.
+absl::Status CheckNeedsNoTable(const DataFile& file, const Reading& reading) {
+  const auto error = [&](std::string_view reason) {
+    return BadInput(file.name(), ": is no table (CSV, Parquet or Arrow), ", reason);
+  };
+  if (HasEmbedding(reading.job)) {
+    return error("and an embedding layer reads a table's categorical columns; save it as one");
+  }
+  if (!reading.knows_model()) return error("so the job needs model.input; add it");
+  if (!reading.learns() || reading.data().categorical().empty()) return absl::OkStatus();
+  return error("so it has no columns for data.categorical; remove that, or save it as one");
+}
 
 absl::Status CheckShape(const Array& features, const Reading& reading) {
   const Shape input = reading.input();
@@ -97,6 +113,7 @@ absl::StatusOr<Parts> ReadPairs(const Files& features, const Files& labels, Read
     return BadInput("`features` names ", features.size(), " file(s), and `labels` ", labels.size(),
                     "; give each file of features its file of labels, in the same order");
   }
+  RETURN_IF_ERROR(CheckNeedsNoTable(features.front(), reading));
   Parts parts;
   for (size_t i = 0; i < features.size(); ++i) {
     ASSIGN_OR_RETURN(parts.emplace_back(), ReadArrays(features[i], labels[i], reading));
@@ -117,7 +134,7 @@ absl::StatusOr<Bytes> DecodeText(const Bytes& file, SpoolBudget& budget) {
   }
   if (!valid || absl::StrContains(text.view.substr(0, 4096), '\0')) {
     return BadInput("is damaged text, or in a binary format that is not known; save it as CSV in ",
-                    "UTF-8 or with numpy.savez, or set data.format");
+                    "UTF-8, as Parquet or with numpy.savez, or set data.format");
   }
   while (text.view.starts_with("\xef\xbb\xbf")) text.view.remove_prefix(3);
   return text;
@@ -166,9 +183,32 @@ absl::StatusOr<Parts> ReadInTurn(PartReader& reader, bool is_text, const Files& 
   return Parts{std::move(part)};
 }
 
+absl::StatusOr<Bytes> OpenAsTable(const DataFile& file) {
+  SpoolBudget budget;
+  ASSIGN_OR_RETURN(Bytes content, file.Open(budget));
+  if (ArrowFormatOf(content.view)) return content;
+  return Annotate(DecodeText(content, budget), file.name());
+}
+
+// `first` is the first file's content. It is kept only if that is the only file, which may be a
+// pipe.
+absl::StatusOr<Parts> ReadTableFiles(const Files& files, Bytes first, Reading& reading) {
+  std::vector<TableSource> sources;
+  for (const DataFile& file : files) {
+    sources.push_back({file.name(), [&]() -> absl::StatusOr<Bytes> {
+                         if (files.size() == 1) return first;
+                         if (first.view.empty()) return OpenAsTable(file);
+                         return std::exchange(first, {});
+                       }});
+  }
+  ASSIGN_OR_RETURN(Part part, ReadTable(sources, reading));
+  return Parts{std::move(part)};
+}
+
 // The first file decides the format. `data.format` is for the files that could be several things.
 absl::StatusOr<Parts> ReadPaths(const Files& files, Reading& reading) {
   if (std::ranges::any_of(files, NamesImages)) {
+    RETURN_IF_ERROR(CheckNeedsNoTable(files.front(), reading));
     ASSIGN_OR_RETURN(Part part, ListImages(files, reading));
     return Parts{std::move(part)};
   }
@@ -178,8 +218,11 @@ absl::StatusOr<Parts> ReadPaths(const Files& files, Reading& reading) {
   const bool cifar = format == v1::Data::CIFAR10 || format == v1::Data::CIFAR100;
   SpoolBudget budget;
   ASSIGN_OR_RETURN(Bytes content, first.Open(budget));
+  if (!cifar && ArrowFormatOf(content.view))
+    return ReadTableFiles(files, std::move(content), reading);
   // A CIFAR file has no header, and may start like an IDX file.
   if ((extension == ".bin" || cifar) && !IsNpy(content.view) && !IsZip(content.view)) {
+    RETURN_IF_ERROR(CheckNeedsNoTable(first, reading));
     return ReadInTurn(*MakeCifarReader(reading), /*is_text=*/false, files, std::move(content),
                       reading);
   }
@@ -189,9 +232,10 @@ absl::StatusOr<Parts> ReadPaths(const Files& files, Reading& reading) {
       (extension == ".svm" || extension == ".libsvm" || LooksLikeLibsvm(content.view))) {
     format = v1::Data::LIBSVM;
   }
-  const auto reader =
-      format == v1::Data::LIBSVM ? MakeLibsvmReader(reading) : MakeTableReader(reading);
-  return ReadInTurn(*reader, /*is_text=*/true, files, std::move(content), reading);
+  if (format != v1::Data::LIBSVM) return ReadTableFiles(files, std::move(content), reading);
+  RETURN_IF_ERROR(CheckNeedsNoTable(first, reading));
+  return ReadInTurn(*MakeLibsvmReader(reading), /*is_text=*/true, files, std::move(content),
+                    reading);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "common/base/testing.h"
 #include "common/job/preprocessing.h"
 #include "data/part_reader.h"
+#include "data/table/table.h"
 
 namespace accrual {
 namespace {
@@ -19,16 +20,25 @@ using testing::ElementsAre;
 // NOLINTNEXTLINE(bugprone-random-generator-seed): each trial seeds it.
 class TextReadersTest : public testing::Test {
  protected:
-  template <auto kMakeReader>
+  static absl::StatusOr<Part> Table(const std::string& text, Reading& reading) {
+    return ReadTable(std::array{TableSource{"file", [&] { return Bytes{text, nullptr}; }}},
+                     reading);
+  }
+
+  static absl::StatusOr<Part> Libsvm(const std::string& text, Reading& reading) {
+    const std::unique_ptr<PartReader> reader = MakeLibsvmReader(reading);
+    RETURN_IF_ERROR(reader->Add("file", text));
+    return reader->Finish();
+  }
+
+  template <auto kRead>
   absl::StatusOr<Part> Read(const std::string& text, int features) {
     v1::Graph graph;
     graph.add_input_shape(features);
     graph.add_nodes()->add_output_shape(2);
     Reading reading{job_, graph, Reading::Purpose::kTrain};
     reading.preprocessing.set_version(kPreprocessingVersion);
-    const std::unique_ptr<PartReader> reader = kMakeReader(reading);
-    RETURN_IF_ERROR(reader->Add("file", text));
-    absl::StatusOr<Part> part = reader->Finish();
+    absl::StatusOr<Part> part = kRead(text, reading);
     found_ = reading.preprocessing;
     return part;
   }
@@ -79,7 +89,7 @@ TEST_F(TextReadersTest, Tables) {
       labels.push_back(static_cast<float>(row % 2));
       add_row(cells, row % 2 == 0 ? "n" : "y");
     }
-    const absl::StatusOr<Part> part = Read<MakeTableReader>(text, features);
+    const absl::StatusOr<Part> part = Read<Table>(text, features);
     ASSERT_OK(part.status()) << text;
     ASSERT_EQ(Values(std::get<Array>(part->features)), values) << text;
     ASSERT_EQ(Values(part->labels), labels) << text;
@@ -89,26 +99,24 @@ TEST_F(TextReadersTest, Tables) {
 TEST_F(TextReadersTest, AHeaderOfNumbersMustBeConfirmed) {
   job_.mutable_data()->add_label("-1");
   const std::string text = "0,1,2\n5,6,0\n7,8,1\n";
-  EXPECT_THAT(Read<MakeTableReader>(text, 2), IsBadInput("row 1: may be data, or a header"));
-  EXPECT_THAT(Read<MakeTableReader>("NA,6,0\n7,8,1\n", 2),
-              IsBadInput("row 1, column 1: 'NA' is not"));
-  EXPECT_THAT(Read<MakeTableReader>("5\n5,6,0\n7,8,1\n", 2), IsBadInput("file: "));
-  for (const char* top : {",,,u", ",,,1", "NA,NaN,?,u"}) {
-    EXPECT_THAT(Read<MakeTableReader>(absl::StrCat(top, "\n5,6,7,u\n7,8,9,v"), 3),
-                IsBadInput("row 1, column 1"))
-        << top;
+  EXPECT_THAT(Read<Table>(text, 2), IsBadInput("row 1: may be data, or a header"));
+  EXPECT_THAT(Read<Table>("5\n5,6,0\n7,8,1\n", 2), IsBadInput("file: "));
+  // A first row with gaps is data. Each such column gets an indicator.
+  EXPECT_EQ(ValueOf(Read<Table>("NA,6,0\n7,8,1\n", 3)).rows(), 2);
+  for (const char* top : {",,,u", "NA,NaN,?,u"}) {
+    EXPECT_EQ(ValueOf(Read<Table>(absl::StrCat(top, "\n5,6,7,u\n7,8,9,v"), 6)).rows(), 3) << top;
   }
-  EXPECT_EQ(ValueOf(Read<MakeTableReader>("a,b,c\n5,6,0,\n7,8,1,\n7,8,1,", 2)).rows(), 3);
+  EXPECT_EQ(ValueOf(Read<Table>(",,,1\n5,6,7,0\n7,8,9,1", 6)).rows(), 3);
+  EXPECT_EQ(ValueOf(Read<Table>("a,b,c\n5,6,0,\n7,8,1,\n7,8,1,", 2)).rows(), 3);
   EXPECT_THAT(found_.columns(), ElementsAre("a", "b"));
   job_.mutable_data()->set_header(true);
-  EXPECT_EQ(ValueOf(Read<MakeTableReader>(text, 2)).rows(), 2);
+  EXPECT_EQ(ValueOf(Read<Table>(text, 2)).rows(), 2);
 }
 
 TEST_F(TextReadersTest, ALabelsNameShowsAHeaderOfNumbers) {
-  EXPECT_EQ(ValueOf(Read<MakeTableReader>("0,1,label\n5,6,0\n7,8,1", 2)).rows(), 2);
+  EXPECT_EQ(ValueOf(Read<Table>("0,1,label\n5,6,0\n7,8,1", 2)).rows(), 2);
   job_.mutable_data()->add_label("kind");
-  EXPECT_EQ(ValueOf(Read<MakeTableReader>("400,410,kind\n5,6,TRUE\n7,8,False\n7,8,true", 2)).rows(),
-            3);
+  EXPECT_EQ(ValueOf(Read<Table>("400,410,kind\n5,6,TRUE\n7,8,False\n7,8,true", 2)).rows(), 3);
   EXPECT_THAT(found_.classes(), ElementsAre("false", "true"));
 }
 
@@ -118,10 +126,10 @@ TEST_F(TextReadersTest, TimesOfDayAreNotSparseRows) {
 }
 
 TEST_F(TextReadersTest, NumbersAsNamesAreInTheirOrder) {
-  EXPECT_THAT(Values(ValueOf(Read<MakeTableReader>("x,y\n0,10\n0,9.0\n0,9", 1)).labels),
+  EXPECT_THAT(Values(ValueOf(Read<Table>("x,y\n0,10\n0,9.0\n0,9", 1)).labels),
               ElementsAre(1, 0, 0));
   EXPECT_THAT(found_.classes(), ElementsAre("9", "10"));
-  EXPECT_THAT(Values(ValueOf(Read<MakeTableReader>("x,y\n0,1\n0,2", 1)).labels), ElementsAre(0, 1));
+  EXPECT_THAT(Values(ValueOf(Read<Table>("x,y\n0,1\n0,2", 1)).labels), ElementsAre(0, 1));
 }
 
 TEST_F(TextReadersTest, SparseRows) {
@@ -143,8 +151,7 @@ TEST_F(TextReadersTest, SparseRows) {
       absl::StrAppend(&text, "1 ", absl::StrJoin(words, Pick({" ", "\t", "  "})),
                       Pick({"\n", " \r\n", " # 1:1\n\n"}));
     }
-    const auto rows =
-        std::get<SparseRows>(ValueOf(Read<MakeLibsvmReader>(text, kFeatures)).features);
+    const auto rows = std::get<SparseRows>(ValueOf(Read<Libsvm>(text, kFeatures)).features);
     std::vector<float> actual(rows.rows() * kFeatures);
     for (int64_t row = 0; row < rows.rows(); ++row) {
       for (const SparseEntry entry : rows.Row(row))
@@ -155,13 +162,13 @@ TEST_F(TextReadersTest, SparseRows) {
 }
 
 TEST_F(TextReadersTest, SparseRowsThatAreWrongAreNamed) {
-  EXPECT_THAT(Read<MakeLibsvmReader>("1 1:1\n0 2:1 2:3", 4),
+  EXPECT_THAT(Read<Libsvm>("1 1:1\n0 2:1 2:3", 4),
               IsBadInput("file: row 2: feature 2 comes twice"));
-  EXPECT_THAT(Read<MakeLibsvmReader>("1 0:1\n0 4:1", 4),
+  EXPECT_THAT(Read<Libsvm>("1 0:1\n0 4:1", 4),
               IsBadInput("row 2: feature 4 is outside the model's 0 to 3"));
-  EXPECT_THAT(Read<MakeLibsvmReader>("1 4:1\n0 0:1", 4), IsBadInput("data.first_index: 0"));
-  EXPECT_THAT(Read<MakeLibsvmReader>("1 1:nan", 4), IsBadInput("'1:nan' is not INDEX:VALUE"));
-  EXPECT_THAT(Read<MakeLibsvmReader>("1,0 1:1", 4), IsBadInput("starts with '1,0', not a label"));
+  EXPECT_THAT(Read<Libsvm>("1 4:1\n0 0:1", 4), IsBadInput("data.first_index: 0"));
+  EXPECT_THAT(Read<Libsvm>("1 1:nan", 4), IsBadInput("'1:nan' is not INDEX:VALUE"));
+  EXPECT_THAT(Read<Libsvm>("1,0 1:1", 4), IsBadInput("starts with '1,0', not a label"));
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ using Pair = google::protobuf::RepeatedField<int32_t>;
 constexpr int64_t kMaxValuesPerExample = (int64_t{1} << 31) - 1;
 constexpr int64_t kMaxParameters = int64_t{1} << 36;
 constexpr int kSamePadding = -1;
+constexpr float kEmbeddingInit = 0.05F;
 
 // Makes height and width of one value, or of none.
 void Spread(Pair& pair, int height, int width) {
@@ -137,9 +138,37 @@ absl::StatusOr<GraphBuilder> GraphBuilder::Create(const Shape& input) {
   return builder;
 }
 
+absl::StatusOr<GraphBuilder> GraphBuilder::WithEmbedding(const v1::Layer& layer,
+                                                         const std::string& name,
+                                                         std::span<const std::string> columns,
+                                                         int64_t numbers) {
+  if (columns.empty()) {
+    return BadInput("the table has no categorical column to embed; list those that hold ids in ",
+                    "data.categorical, or remove this layer");
+  }
+  GraphBuilder builder;
+  v1::Graph& graph = builder.graph_;
+  graph.add_input_shape(numbers);
+  for (const std::string& column : columns) {
+    v1::Table& table = *graph.add_tables();
+    table.set_name(name);
+    table.set_column(column);
+    table.set_dim(layer.embedding().dim());
+    table.set_init(kEmbeddingInit);
+  }
+  *graph.add_nodes()->mutable_layer() = layer;
+  builder.shape_ = {std::ssize(columns) * layer.embedding().dim() + numbers};
+  RETURN_IF_ERROR(builder.EndNode());
+  return builder;
+}
+
 absl::StatusOr<int> GraphBuilder::Add(const v1::Layer& layer, const std::string& name,
                                       std::vector<int> inputs) {
   name_ = name;
+  if (!graph_.tables().empty() && std::ranges::count(inputs, 0) > 0) {
+    return BadInput("only the embedding may read the input; read that layer's output, which ends ",
+                    "in the numeric columns");
+  }
   if (!layer.has_add() && !layer.has_multiply() && !layer.has_concat()) {
     if (inputs.size() != 1) return BadInput("takes one input; join several with add or concat");
     RETURN_IF_ERROR(AddNode(layer, inputs));
@@ -183,6 +212,8 @@ v1::Graph GraphBuilder::Finish() const {
       }
     }
   }
+  // The servers need a flat buffer even if only tables are trained.
+  if (v1::Parameter none; graph.size() == 0 && !graph.tables().empty()) PlaceTensor(none, 1, graph);
   return graph;
 }
 
@@ -235,6 +266,8 @@ absl::Status GraphBuilder::Infer(v1::Layer& layer, const Shape& other) {
     case v1::Layer::kFlatten:
       shape_ = {ElementCount(shape_)};
       break;
+    case v1::Layer::kEmbedding:
+      return BadInput("an embedding must be the first layer; move it there");
     default:  // The others work element by element.
       break;
   }

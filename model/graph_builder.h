@@ -23,6 +23,12 @@ class GraphBuilder {
 
   static absl::StatusOr<GraphBuilder> Create(const Shape& input);
 
+  // Starts with an embedding layer, which gives each of the `columns`' rows, and then the `numbers`
+  // of the input. There may be none of those.
+  static absl::StatusOr<GraphBuilder> WithEmbedding(const v1::Layer& layer, const std::string& name,
+                                                    std::span<const std::string> columns,
+                                                    int64_t numbers);
+
   // Returns the layer's output. Its tensors are named `name`.weight, and so on.
   absl::StatusOr<int> Add(const v1::Layer& layer, const std::string& name, std::vector<int> inputs);
   absl::StatusOr<int> AddConstant(const Shape& shape, std::span<const float> values);

@@ -9,6 +9,8 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/columns.h"
+#include "common/job/tables.h"
 #include "common/tensor/graph.h"
 #include "model/graph_builder.h"
 #include "model/onnx/import.h"
@@ -34,6 +36,11 @@ Wiring WiringOf(const v1::Layer& layer) {
   return {kind.GetReflection()->GetString(kind, field("name")), {inputs.begin(), inputs.end()}};
 }
 
+// A layer without a name gets its index, as in torch.nn.Sequential.
+std::string NameOf(const Wiring& wiring, int index) {
+  return wiring.name.empty() ? absl::StrCat(index) : wiring.name;
+}
+
 // Lets layers refer to each other by name.
 class LayerList {
  public:
@@ -47,12 +54,15 @@ class LayerList {
     }
     if (inputs.empty()) inputs = {builder_.last()};
     for (const int input : inputs) unread_.erase(input);
-    // A layer without a name gets its index, as in torch.nn.Sequential.
-    const std::string name = wiring.name.empty() ? absl::StrCat(index) : wiring.name;
-    ASSIGN_OR_RETURN(const int output, builder_.Add(layer, name, inputs));
-    unread_[output] = index;
-    if (!wiring.name.empty() && !values_.emplace(name, output).second) ambiguous_.insert(name);
+    RETURN_IF_ERROR(builder_.Add(layer, NameOf(wiring, index), inputs).status());
+    NoteLatest(wiring.name, index);
     return absl::OkStatus();
+  }
+
+  // For the layer that the builder has added last.
+  void NoteLatest(const std::string& name, int index) {
+    unread_[builder_.last()] = index;
+    if (!name.empty() && !values_.emplace(name, builder_.last()).second) ambiguous_.insert(name);
   }
 
   // The index of a layer before the last whose output nothing reads.
@@ -76,15 +86,47 @@ class LayerList {
   std::map<int, int> unread_;  // From a value to its layer's index.
 };
 
-absl::StatusOr<v1::Graph> FromLayers(const JobFile& file) {
+// A builder with the model's input, and with its embedding layer if it has one.
+absl::StatusOr<GraphBuilder> Begin(const JobFile& file, const v1::Preprocessing& columns) {
+  const v1::Model& model = file.job.model();
+  const std::string place = file.locations.Describe("model.input");
+  Shape input = ToShape(model.input());
+  if (FollowsColumns(file.job)) {
+    if (InputsOfColumns(columns).empty()) {
+      return BadInput(place, ": follows from a table's columns, but they are not known here; give ",
+                      "it, and use no embedding layer");
+    }
+    const Shape found = {InputCount(columns)};
+    if (!input.empty() && input != found) {
+      return BadInput(place, ": is ", FormatShape(input), ", but the table has ", found[0],
+                      " input(s) beside those of the embedding; leave it out");
+    }
+    input = found;
+  }
+  if (!HasEmbedding(file.job)) return Annotate(GraphBuilder::Create(input), place);
+  const Wiring wiring = WiringOf(model.layers(0));
+  const std::string layer = file.locations.Describe("model.layers.0");
+  if (!wiring.inputs.empty() && wiring.inputs != std::vector<std::string>{"input"}) {
+    return BadInput(layer, ": an embedding reads all categorical columns; remove its `inputs`");
+  }
+  std::vector<std::string> names;
+  for (const ColumnInputs& column : InputsOfColumns(columns)) {
+    if (column.Is(v1::ColumnEncoding::EMBEDDED)) names.push_back(column.encoding->name());
+  }
+  return Annotate(GraphBuilder::WithEmbedding(model.layers(0), NameOf(wiring, 0), names, input[0]),
+                  layer);
+}
+
+absl::StatusOr<v1::Graph> FromLayers(const JobFile& file, const v1::Preprocessing& columns) {
   const v1::Model& model = file.job.model();
   const auto place = [&](int index) {
     return file.locations.Describe(absl::StrCat("model.layers.", index));
   };
-  ASSIGN_OR_RETURN(GraphBuilder builder, Annotate(GraphBuilder::Create(ToShape(model.input())),
-                                                  file.locations.Describe("model.input")));
+  ASSIGN_OR_RETURN(GraphBuilder builder, Begin(file, columns));
   LayerList layers(builder);
-  for (int i = 0; i < model.layers_size(); ++i) {
+  const bool embeds = HasEmbedding(file.job);
+  if (embeds) layers.NoteLatest(model.layers(0).embedding().name(), 0);
+  for (int i = embeds ? 1 : 0; i < model.layers_size(); ++i) {
     RETURN_IF_ERROR(Annotate(layers.Add(model.layers(i), i), place(i)));
   }
   if (const std::optional<int> index = layers.FirstUnread()) {
@@ -108,6 +150,10 @@ absl::Status CheckNoneLeft(const Untrainable& untrainable) {
                   "model in PyTorch, as docs/python.md shows");
 }
 
+bool TrainsAnything(const v1::Graph& graph) {
+  return !graph.tables().empty() || std::ranges::any_of(graph.parameters(), IsTrained);
+}
+
 // Takes those that it freezes out of `untrainable`.
 absl::Status Freeze(const v1::Model& model, v1::Graph& graph, Untrainable& untrainable) {
   v1::Graph named;
@@ -127,15 +173,13 @@ absl::Status Freeze(const v1::Model& model, v1::Graph& graph, Untrainable& untra
                       " from its mean; freeze both or neither");
     }
   }
-  if (model.frozen().empty() || std::ranges::any_of(graph.parameters(), IsTrained)) {
-    return absl::OkStatus();
-  }
+  if (model.frozen().empty() || TrainsAnything(graph)) return absl::OkStatus();
   return BadInput("leaves nothing to train; spare a layer, as in [\"!fc\"]");
 }
 
 absl::Status CheckOutput(const v1::Graph& graph, v1::Job::Loss loss) {
   const Shape output = OutputShape(graph);
-  if (std::ranges::none_of(graph.parameters(), IsTrained)) {
+  if (!TrainsAnything(graph)) {
     return BadInput("has nothing to train; add a linear layer");
   }
   if (loss != v1::Job::CROSS_ENTROPY) return absl::OkStatus();
@@ -186,10 +230,8 @@ absl::Status CheckCounts(const JobFile& file, const v1::Graph& graph) {
   return absl::OkStatus();
 }
 
-}  // namespace
-
-absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, std::vector<std::string>* warnings,
-                                     OnnxReading reading) {
+absl::StatusOr<v1::Graph> Build(const JobFile& file, const v1::Preprocessing& columns,
+                                std::vector<std::string>* warnings, OnnxReading reading) {
   const v1::Model& model = file.job.model();
   const std::string place =
       file.locations.Describe(model.has_onnx() ? "model.onnx" : "model.layers");
@@ -204,7 +246,7 @@ absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, std::vector<std::strin
     graph = std::move(imported.graph);
     untrainable = std::move(imported.untrainable);
   } else {
-    ASSIGN_OR_RETURN(graph, FromLayers(file));
+    ASSIGN_OR_RETURN(graph, FromLayers(file, columns));
   }
   RETURN_IF_ERROR(
       Annotate(Freeze(model, graph, untrainable), file.locations.Describe("model.frozen")));
@@ -216,7 +258,20 @@ absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, std::vector<std::strin
       (last.layer().has_softmax() || last.layer().has_sigmoid())) {
     warn("the model ends in ", KindOf(last), ", and the loss applies its own; remove that layer");
   }
+  RETURN_IF_ERROR(Annotate(ResolveTables(file.job, graph), file.locations.Describe("")));
   return graph;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, std::vector<std::string>* warnings,
+                                     OnnxReading reading) {
+  return Build(file, {}, warnings, reading);
+}
+
+absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, const v1::Preprocessing& columns,
+                                     std::vector<std::string>* warnings) {
+  return Build(file, columns, warnings, OnnxReading::kStrict);
 }
 
 absl::StatusOr<std::vector<bool>> PickTensors(

@@ -8,6 +8,7 @@
 #include "common/job/job.h"
 #include "model/onnx/import.h"
 #include "proto/graph.pb.h"
+#include "proto/preprocessing.pb.h"
 
 namespace accrual {
 
@@ -16,6 +17,10 @@ namespace accrual {
 absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file,
                                      std::vector<std::string>* warnings = nullptr,
                                      OnnxReading reading = OnnxReading::kStrict);
+
+// The same for a job that FollowsColumns, and for any other, which ignores them.
+absl::StatusOr<v1::Graph> BuildGraph(const JobFile& file, const v1::Preprocessing& columns,
+                                     std::vector<std::string>* warnings = nullptr);
 
 // Says for each parameter whether the patterns pick it. A pattern is a glob for a tensor's name, or
 // for the part before one of its dots. With a leading '!' it removes what it matches, from all

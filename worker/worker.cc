@@ -7,6 +7,8 @@
 
 #include "common/base/status.h"
 #include "common/base/version.h"
+#include "common/job/columns.h"
+#include "model/job_graph.h"
 #include "worker/replica.h"
 
 namespace accrual {
@@ -44,17 +46,31 @@ v1::Ready MakeReady(const Workload& workload, const Hardware& hardware) {
 
 }  // namespace
 
-absl::StatusOr<v1::Ready> Worker::Prepare(const v1::Welcome& welcome) {
+bool Worker::Suits(const v1::Welcome& welcome) const {
   using google::protobuf::util::MessageDifferencer;
-  if (workload_ && MessageDifferencer::Equals(workload_->job, welcome.job()) &&
-      MessageDifferencer::Equals(workload_->graph, welcome.graph()) &&
-      ready_.preprocessing().version() == welcome.preprocessing_version()) {
-    return ready_;
-  }
+  const v1::Preprocessing& own = ready_.preprocessing();
+  return workload_ && MessageDifferencer::Equals(workload_->job, welcome.job()) &&
+         (FollowsColumns(welcome.job()) ||
+          MessageDifferencer::Equals(workload_->graph, welcome.graph())) &&
+         own.version() == welcome.preprocessing_version() &&
+         (welcome.has_trained_with() ? SameEncodings(own, welcome.trained_with())
+                                     : !was_told_encodings_);
+}
+
+absl::StatusOr<v1::Ready> Worker::Prepare(const v1::Welcome& welcome) {
+  if (Suits(welcome)) return ready_;
   workload_.reset();
-  ASSIGN_OR_RETURN(JobData data, LoadJobData(welcome.job(), welcome.graph(), data_root_,
-                                             welcome.preprocessing_version()));
-  workload_ = std::make_unique<Workload>(welcome.job(), welcome.graph(), std::move(data));
+  const v1::Job& job = welcome.job();
+  const auto make_graph = [&](const v1::Preprocessing& columns) {
+    return BuildGraph({job, KeyLocations("the job"), {}}, columns);
+  };
+  ASSIGN_OR_RETURN(JobData data, LoadJobData(job, welcome.graph(), data_root_,
+                                             {.version = welcome.preprocessing_version(),
+                                              .trained_with = welcome.trained_with(),
+                                              .make_graph = make_graph}));
+  was_told_encodings_ = welcome.has_trained_with();
+  v1::Graph graph = FollowsColumns(job) ? data.made_graph : welcome.graph();
+  workload_ = std::make_unique<Workload>(job, std::move(graph), std::move(data));
   RETURN_IF_ERROR(CheckMemory(*workload_, hardware_));
   return ready_ = MakeReady(*workload_, hardware_);
 }

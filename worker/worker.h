@@ -17,16 +17,21 @@ class Worker : public Trainer {
       : hardware_(hardware), data_root_(std::move(data_root)) {}
 
   absl::StatusOr<v1::Ready> Prepare(const v1::Welcome& welcome) override;
+  const v1::Graph& graph(const v1::Welcome&) const override { return workload_->graph; }
   std::unique_ptr<LeaseRunner> Start(LeaseRunner::Callbacks callbacks) override {
     return std::make_unique<Executor>(*workload_, hardware_, std::move(callbacks));
   }
   HostAllocator& allocator() const override { return *hardware_.devices.front(); }
 
  private:
+  // Whether the data that it holds is what it would load for this.
+  bool Suits(const v1::Welcome& welcome) const;
+
   const Hardware& hardware_;
   const std::optional<std::filesystem::path> data_root_;
   std::unique_ptr<const Workload> workload_;
   v1::Ready ready_;
+  bool was_told_encodings_ = false;
 };
 
 }  // namespace accrual

@@ -4,6 +4,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/columns.h"
 #include "common/tensor/shape.h"
 #include "model/job_graph.h"
 
@@ -23,12 +24,21 @@ absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool skip_onnx) {
   CheckedJob job;
   ASSIGN_OR_RETURN(job.file, flags.path.empty() ? JobFromScript(flags.overrides)
                                                 : LoadJob(flags.path, flags.overrides));
-  if (!IsExternal(job.file.job) && (!skip_onnx || !job.file.job.model().has_onnx())) {
+  if (!IsExternal(job.file.job) && !FollowsColumns(job.file.job) &&
+      (!skip_onnx || !job.file.job.model().has_onnx())) {
     ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file, &job.file.warnings));
   }
   if (job.file.incomplete) return job;  // Whoever completes it gets its warnings.
   for (const std::string& warning : job.file.warnings) spdlog::warn("{}", Printable(warning));
   return job;
+}
+
+absl::Status FollowColumns(const v1::Preprocessing& columns, CheckedJob& job) {
+  if (!FollowsColumns(job.file.job)) return absl::OkStatus();
+  std::vector<std::string> warnings;
+  ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file, columns, &warnings));
+  for (const std::string& warning : warnings) spdlog::warn("{}", Printable(warning));
+  return absl::OkStatus();
 }
 
 std::string DescribeJob(const v1::Job& job, const v1::Graph& graph) {
@@ -42,7 +52,9 @@ std::string DescribeJob(const v1::Job& job, const v1::Graph& graph) {
   const v1::Training& training = job.training();
   std::string model =
       IsExternal(job) ? "an external model" : FormatCount(parameters) + " parameters";
+  if (!IsExternal(job) && graph.nodes().empty()) model = "a model that follows from its table";
   if (frozen > 0) absl::StrAppend(&model, ", ", FormatCount(frozen), " of them frozen");
+  if (!graph.tables().empty()) absl::StrAppend(&model, " and ", graph.tables_size(), " table(s)");
   const std::string text =
       absl::StrCat(Printable(job.name()), ": ", model, "; ",
                    training.consistency() == v1::Training::BSP ? "bsp" : "asp", "; ");

@@ -9,6 +9,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/columns.h"
 #include "model/initial_weights.h"
 #include "model/job_graph.h"
 #include "server/checkpoint/constants.h"
@@ -103,6 +104,10 @@ absl::StatusOr<StartingPoint> Continue(const Disk& disk, const StoredRun& stored
   v1::Job& job = checked.file.job;
   DefaultSlots(stored.job.training().slots(), job);
   RETURN_IF_ERROR(CheckSameJob(disk, stored.job, job));
+  if (FollowsColumns(job)) {
+    ASSIGN_OR_RETURN(const v1::ModelInfo info, ReadModelInfo(disk, stored.job));
+    RETURN_IF_ERROR(FollowColumns(info.preprocessing(), checked));
+  }
   RETURN_IF_ERROR(CheckSameModelFiles(disk, stored.job, checked));
   if (!stored.finished || Extends(job, stored.job)) {
     return StartingPoint{};
@@ -134,6 +139,7 @@ absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& o
     return std::ranges::equal(other.manifest.graph().nodes(), job.graph.nodes(),
                               MessageDifferencer::Equals);
   }));
+  RETURN_IF_ERROR(FollowColumns(other.manifest.record().preprocessing(), job));
   RETURN_IF_ERROR(CheckCanResumeFrom(other, job.file.job, job.graph));
   spdlog::info("starting from update {} of the run in {}",
                FormatCount(other.manifest.position().version()),
@@ -162,7 +168,8 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
     return StartingPoint{.constants = std::move(constants), .origin = std::move(other)};
   }
   DefaultSlots(default_slots, job.file.job);
-  if (IsExternal(job.file.job)) return StartingPoint{.origin = Checkpoint{}};
+  if (IsExternal(job.file.job) || FollowsColumns(job.file.job))
+    return StartingPoint{.origin = Checkpoint{}};
   RETURN_IF_ERROR(
       ReadAnyOnnx(job, [](OnnxReading reading) { return reading == OnnxReading::kStrict; }));
   ASSIGN_OR_RETURN(HostBuffer weights, InitialWeights(job.file, job.graph));

@@ -84,7 +84,7 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
   ASSIGN_OR_RETURN(const v1::ModelInfo info, ReadModelInfo(*disk, file.job));
   TrainedModel model{file.job, info.graph(), info.preprocessing(), {}};
   if (!info.has_graph()) {
-    ASSIGN_OR_RETURN(model.graph, BuildGraph(file));
+    ASSIGN_OR_RETURN(model.graph, BuildGraph(file, model.preprocessing));
   }
   ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
   if (name.empty()) {

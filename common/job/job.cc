@@ -304,8 +304,13 @@ class Resolver {
     if (!model.has_onnx() && model.layers().empty()) {
       return Error("model.layers", "is missing; add it, or name a file in model.onnx");
     }
-    if (!model.has_onnx() && model.input().empty())
+    if (!model.has_onnx() && model.input().empty() && job_.data().train().path().empty())
       return Error("model.input", "is missing; add it");
+    for (int i = 1; i < model.layers_size(); ++i) {
+      if (!model.layers(i).has_embedding()) continue;
+      return Error(absl::StrCat("model.layers.", i), "an embedding reads the table's columns, all ",
+                   "of them, so it must be the first layer; move it there, or remove it");
+    }
     if (!model.has_init() && !model.init_except().empty()) {
       return Error("model.init_except", "needs model.init; add that, or remove this");
     }

@@ -37,7 +37,9 @@ bool IsIndex(std::string_view name) {
 }  // namespace
 
 CountingColumn::CountingColumn(std::string_view name)
-    : has_id_name_(IsId(name) || IsIndex(name)), all_different_(has_id_name_) {}
+    : names_things_(IsId(name)),
+      has_id_name_(names_things_ || IsIndex(name)),
+      all_different_(has_id_name_) {}
 
 void CountingColumn::Note(double value, bool starts_file) {
   if (!possible_) return;

@@ -24,9 +24,12 @@ class CountingColumn {
   bool Counts() const;
   // Whether it has a name such as "Id", "row" or "PassengerId".
   bool has_id_name() const { return has_id_name_; }
+  // Whether it has a name such as "user_id", and so its numbers are probably no quantities.
+  bool names_things() const { return names_things_; }
   bool starts_at_0_or_1() const { return least_ == 0 || least_ == 1; }
 
  private:
+  bool names_things_;
   bool has_id_name_;
   bool possible_ = true;
   bool in_order_ = true;  // Each is one more than the one before it in its file.

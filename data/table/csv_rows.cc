@@ -2,15 +2,11 @@
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
-#include <dlfcn.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "common/base/status.h"
-
-// A test links the parser in. In the program, the address is null.
-#pragma weak AccrualSplitRow
+#include "data/table/plugin.h"
 
 namespace accrual {
 namespace {
@@ -45,17 +41,8 @@ struct RowInProgress {
 }  // namespace
 
 absl::StatusOr<CsvRows> CsvRows::Create(std::string_view text, char delimiter, bool tabs_too) {
-  if (const Split linked = &AccrualSplitRow; linked != nullptr)
-    return CsvRows(linked, text, delimiter, tabs_too);
-  std::error_code ignored;
-  const std::filesystem::path plugin =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / "libaccrual_csv.so";
-  // It is never unloaded, because Arrow keeps exit handlers.
-  void* library = dlopen(plugin.c_str(), RTLD_LAZY | RTLD_LOCAL);
-  void* entry = library != nullptr ? dlsym(library, "AccrualSplitRow") : nullptr;
-  if (entry != nullptr) return CsvRows(reinterpret_cast<Split>(entry), text, delimiter, tabs_too);
-  return absl::NotFoundError(
-      absl::StrCat(dlerror(), "; to read tables, install the whole package"));
+  ASSIGN_OR_RETURN(const TablePlugin plugin, LoadTablePlugin());
+  return CsvRows(plugin.split_row, text, delimiter, tabs_too);
 }
 
 absl::StatusOr<bool> CsvRows::Next(CsvRow& row) {

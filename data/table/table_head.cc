@@ -1,10 +1,12 @@
 #include "data/table/table_head.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/str_split.h>
 
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <set>
 
 #include "common/base/encoding.h"
 #include "common/base/status.h"
@@ -53,11 +55,26 @@ absl::StatusOr<Sample> TakeSample(std::string_view text, char delimiter, const R
 
 bool IsNumber(const std::string& cell) { return ParseCell(cell).has_value(); }
 
+// How many cells a row needs, at least. If the model is still to follow from the table, only tabs
+// that disagree, or several numbers between two of them, show that spaces part cells too.
+size_t CellsNeeded(const Sample& tabs, const Sample& spaces, const Reading& reading) {
+  if (reading.knows_model())
+    return reading.column_count() + (reading.labelled() ? reading.target_count() : 0);
+  const auto has_numbers = [](const std::string& cell) {
+    const std::vector<std::string> words = absl::StrSplit(cell, ' ', absl::SkipEmpty());
+    return words.size() > 1 && std::ranges::all_of(words, IsNumber);
+  };
+  const auto is_mixed = [&](const CsvRow& row) {
+    return std::ranges::any_of(row.cells, has_numbers);
+  };
+  const bool mixed = spaces.agreement > tabs.agreement || std::ranges::any_of(tabs.rows, is_mixed);
+  return mixed ? spaces.width : 0;
+}
+
 // Whether the tabs only align the columns: they leave gaps, or too few cells for the model in a row
 // of numbers, where tabs and spaces together do not.
 bool MixesBlanks(const Sample& tabs, const Sample& spaces, const Reading& reading) {
-  const size_t needed =
-      ElementCount(reading.input()) + (reading.labelled() ? reading.target_count() : 0);
+  const size_t needed = CellsNeeded(tabs, spaces, reading);
   if (spaces.agreement < tabs.agreement || spaces.width < needed) return false;
   // As where short cells are followed by two tabs.
   const auto has_gap = [](const CsvRow& row) {
@@ -100,7 +117,7 @@ absl::StatusOr<Sample> BestSample(std::string_view text, const Reading& reading)
       if (sample.agreement - (tabs ? best.agreement : 0) < 3 * best.agreement / 2) break;
     }
     // A single column, whose name has a space or whose numbers have commas.
-    if (!reading.labelled() && ElementCount(reading.input()) == 1 && !sample.rows.empty() &&
+    if (!reading.labelled() && reading.column_count() == 1 && !sample.rows.empty() &&
         (sample.rows.front().cells.size() == 1 || sample.rows.back().cells.size() == 1)) {
       continue;
     }
@@ -134,6 +151,10 @@ class HeadFinder {
     bool header = named != nullptr || data_.header();
     if (!header && !data_.has_header()) {
       ASSIGN_OR_RETURN(header, IsHeader(top));
+    }
+    if (header && !data_.has_header() && LooksLikeTextBelow(top)) {
+      return BadInput("row ", top.number, ": may be a header, or data like the rows below; set ",
+                      "data.header to true or false");
     }
     head_.first_row = top.number + (header ? 1 : 0);
     if (!header) return head_;
@@ -208,6 +229,20 @@ class HeadFinder {
     };
     head_.width = top.cells.size();
     while (head_.width > 1 && std::ranges::none_of(sample_.rows, is_used)) --head_.width;
+  }
+
+  // In a table of nothing but text, no number tells a header from data. But names do not come
+  // again.
+  bool LooksLikeTextBelow(const CsvRow& top) const {
+    std::set<size_t> again;
+    for (const CsvRow& row : sample_.rows) {
+      if (row.number <= top.number || row.cells == top.cells) continue;
+      for (size_t i = 0; i < std::min({head_.width, row.cells.size(), top.cells.size()}); ++i) {
+        if (IsNumber(row.cells[i]) && !IsValue(top.cells[i])) return false;
+        if (row.cells[i] == top.cells[i] && !top.cells[i].empty()) again.insert(i);
+      }
+    }
+    return 2 * again.size() >= head_.width;
   }
 
   absl::StatusOr<bool> IsHeader(const CsvRow& top) const {

@@ -9,6 +9,7 @@
 #include "common/base/encoding.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "data/faults.h"
 
 namespace accrual {
 namespace {
@@ -57,9 +58,9 @@ class ColumnFinder {
     return number > 0 ? number - 1 : width + number;
   }
 
-  absl::Status NoColumn(std::string_view name, std::string_view source) const {
+  absl::Status NoColumn(const std::vector<std::string_view>& names, std::string_view source) const {
     const std::string start =
-        absl::StrCat("has no column ", Quoted(name), ", which ", source, "; ");
+        absl::StrCat("has no column ", QuotedList(names), ", which ", source, "; ");
     if (!layout_.names.empty())
       return BadInput(start, "its columns are ", QuotedList(layout_.names));
     return BadInput(start, "it seems to have no header, so name one of its ", layout_.width,
@@ -70,7 +71,7 @@ class ColumnFinder {
     for (const std::string& key : data_.label()) {
       ASSIGN_OR_RETURN(const std::optional<size_t> column, ByKey(key));
       if (column) layout_.labels.push_back(*column);
-      if (!column && reading_.labelled()) return NoColumn(key, "data.label names");
+      if (!column && reading_.labelled()) return NoColumn({key}, "data.label names");
     }
     if (!data_.label().empty()) return absl::OkStatus();
     for (const std::string_view name : kUsualLabels) {
@@ -88,42 +89,73 @@ class ColumnFinder {
 
   absl::Status FindKnown(const google::protobuf::RepeatedPtrField<std::string>& names,
                          std::vector<size_t>& columns) const {
+    std::vector<std::string_view> absent;
     for (const std::string& name : names) {
       if (std::ranges::count(reading_.preprocessing.counting_columns(), name) > 0) {
         columns.push_back(TableLayout::kLeftOut);
         continue;
       }
       ASSIGN_OR_RETURN(const std::optional<size_t> column, ByName(name));
-      if (!column) return NoColumn(name, "the first training file has");
-      columns.push_back(*column);
+      if (column) columns.push_back(*column);
+      if (!column) absent.push_back(name);
     }
-    return absl::OkStatus();
+    return absent.empty() ? absl::OkStatus() : NoColumn(absent, "the first training file has");
+  }
+
+  // The columns that the job's list `key` names. Only training files must have them all.
+  std::vector<size_t> FindListed(const google::protobuf::RepeatedPtrField<std::string>& list,
+                                 std::string_view key, absl::Status& faults) const {
+    std::vector<size_t> columns;
+    std::vector<std::string_view> absent;
+    for (const std::string& name : list) {
+      const absl::StatusOr<std::optional<size_t>> found = ByKey(name);
+      AddFault(found.status(), faults);
+      if (const std::optional<size_t> column = found.value_or(std::nullopt)) {
+        columns.push_back(*column);
+      } else if (found.ok() && reading_.learns()) {
+        absent.push_back(name);
+      }
+    }
+    if (!absent.empty()) AddFault(NoColumn(absent, absl::StrCat(key, " names")), faults);
+    return columns;
+  }
+
+  // Without a name, or with the one that pandas gives an index in Parquet and Arrow files.
+  bool IsRowIndex(size_t column) const {
+    if (layout_.names.empty() || std::ranges::count(layout_.kept, column) > 0 ||
+        std::ranges::count(layout_.categorical, column) > 0) {
+      return false;
+    }
+    const std::string& name = layout_.names[column];
+    return name == "__index_level_0__" || (column == 0 && (name.empty() || name == "Unnamed: 0"));
   }
 
   absl::Status FindOtherFeatures() {
+    absl::Status faults;
     std::vector<bool> taken(layout_.width);
     for (const size_t column : layout_.labels) taken[column] = true;
-    for (const std::string& key : data_.ignore()) {
-      ASSIGN_OR_RETURN(const std::optional<size_t> column, ByKey(key));
-      if (column) taken[*column] = true;
-      if (!column && reading_.learns()) return NoColumn(key, "data.ignore names");
-    }
-    for (const std::string& key : data_.keep()) {
-      ASSIGN_OR_RETURN(const std::optional<size_t> column, ByKey(key));
-      if (column && !taken[*column]) {
-        layout_.kept.push_back(*column);
-      } else if (reading_.learns()) {
-        if (!column) return NoColumn(key, "data.keep names");
-        return BadInput(layout_.Describe(*column), " is no feature; remove it from data.keep");
+    for (const size_t column : FindListed(data_.ignore(), "data.ignore", faults))
+      taken[column] = true;
+    for (const auto& [list, key, columns] :
+         {std::tuple{&data_.keep(), "data.keep", &layout_.kept},
+          {&data_.categorical(), "data.categorical", &layout_.categorical}}) {
+      for (const size_t column : FindListed(*list, key, faults)) {
+        if (!taken[column]) {
+          columns->push_back(column);
+        } else if (reading_.learns()) {
+          AddFault(BadInput(layout_.Describe(column), " is no feature; remove it from ", key),
+                   faults);
+        }
       }
     }
-    if (!layout_.names.empty() && !taken[0] && std::ranges::count(layout_.kept, 0) == 0 &&
-        (layout_.names[0].empty() || layout_.names[0] == "Unnamed: 0")) {
-      WarnOfData("a table's first column has no name, and is left out as a row index");
-      taken[0] = true;
-    }
+    RETURN_IF_ERROR(faults);
     for (size_t column = 0; column < layout_.width; ++column) {
       if (taken[column]) continue;
+      if (IsRowIndex(column)) {
+        WarnOfData("a table's ", column == 0 ? "first column" : layout_.Describe(column),
+                   " has no name, and is left out as a row index");
+        continue;
+      }
       layout_.features.push_back(column);
       if (layout_.names.empty()) continue;
       if (layout_.names[column].empty()) {
@@ -136,16 +168,19 @@ class ColumnFinder {
   }
 
   absl::Status FindForLabelledRows() {
-    RETURN_IF_ERROR(FindLabels());
-    if (std::ssize(layout_.labels) == reading_.target_count()) return FindOtherFeatures();
-    return BadInput("has ", layout_.labels.size(),
-                    " label column(s), but this model and loss need ", reading_.target_count(),
-                    "; change data.label, or the last layer");
+    absl::Status faults = FindLabels();
+    // Without the label, any further message would be about it too, except those about the lists.
+    if (!faults.ok()) {
+      FindListed(data_.ignore(), "data.ignore", faults);
+      FindListed(data_.categorical(), "data.categorical", faults);
+      return faults;
+    }
+    return FindOtherFeatures();
   }
 
   // Without names, only the width tells whether the labels and the ignored columns are there.
   absl::Status FindForPredictions() {
-    const int64_t spare = static_cast<int64_t>(layout_.width) - ElementCount(reading_.input());
+    const int64_t spare = static_cast<int64_t>(layout_.width) - reading_.column_count();
     if (spare <= 0) {
       for (size_t column = 0; column < layout_.width; ++column) layout_.features.push_back(column);
       return absl::OkStatus();
@@ -167,8 +202,7 @@ class ColumnFinder {
 
 }  // namespace
 
-absl::StatusOr<TableLayout> FindLayout(std::string_view text, const Reading& reading) {
-  ASSIGN_OR_RETURN(TableHead head, FindHead(text, reading));
+absl::StatusOr<TableLayout> FindLayout(TableHead head, const Reading& reading) {
   return ColumnFinder(std::move(head), reading).Find();
 }
 

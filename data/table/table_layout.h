@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -17,9 +18,15 @@ struct TableLayout : TableHead {
 
   std::vector<size_t> features = {};
   std::vector<size_t> labels = {};
-  std::vector<size_t> kept = {};  // Those of data.keep.
+  std::vector<size_t> kept = {};         // Those of data.keep.
+  std::vector<size_t> categorical = {};  // Those of data.categorical.
+
+  // By its place among the features.
+  bool IsCategorical(size_t feature) const {
+    return std::ranges::count(categorical, features[feature]) > 0;
+  }
 };
 
-absl::StatusOr<TableLayout> FindLayout(std::string_view text, const Reading& reading);
+absl::StatusOr<TableLayout> FindLayout(TableHead head, const Reading& reading);
 
 }  // namespace accrual

@@ -10,7 +10,6 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/job.h"
-#include "common/job/preprocessing.h"
 #include "common/tensor/chunks.h"
 #include "server/checkpoint/constants.h"
 #include "server/leader/join_checks.h"
@@ -33,9 +32,7 @@ Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, Lead
       followers_(options_.shards),
       sessions_({job_, graph_, constants_, shards_, options_.start_from, workers_, hangs_,
                  followers_, options_.lease_seconds,
-                 options_.start_from
-                     ? kPreprocessingVersion
-                     : PreprocessingVersion(runtime.disk).value_or(kPreprocessingVersion)}),
+                 PreprocessingToFollow(options_.start_from, runtime.disk)}),
       had_followers_at_(runtime.clock()),
       had_workers_at_(runtime.clock()),
       outcome_(options_.finished ? std::optional(absl::OkStatus()) : std::nullopt) {}
@@ -211,6 +208,10 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
                  FormatCount(graph_.parameters_size() + graph_.constants_size()));
   } else if (IsExternal(job_)) {
     constants = CarryOver(std::exchange(options_.start_constants, {}).view, source, graph_);
+  } else if (source.buffers.empty()) {
+    ASSIGN_OR_RETURN(auto model, options_.make_model(first.preprocessing()));
+    graph_ = std::move(model.first);
+    source = FromWeights(std::move(model.second));
   }
   if (source.manifest.has_job()) {
     RETURN_IF_ERROR(CheckSameTables(source.manifest.graph(), graph_));

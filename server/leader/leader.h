@@ -27,13 +27,18 @@ struct LeaderOptions {
   std::optional<double> worker_timeout = {};
 
   // What a new run starts from, as MakeFirstCheckpoint takes it. Without one, the folder's run is
-  // resumed. Without buffers, the first worker is asked for the weights.
+  // resumed. Without buffers, the weights come from the first worker or `make_model`.
   std::optional<Checkpoint> start_from = {};
   Bytes start_constants = {};  // Those of its graph.
   uint64_t new_run = 1;        // Its id; not 0.
   bool overwrite = false;      // It may replace a run that the followers hold.
   // The folder's run has finished, and the leader only tells that to peers that connect.
   bool finished = false;
+
+  // For a new run of a job that FollowsColumns, once the first worker has read them: the graph, and
+  // the initial weights.
+  std::function<absl::StatusOr<std::pair<v1::Graph, HostBuffer>>(const v1::Preprocessing&)>
+      make_model = {};
 
   // Called once the run is on disk, and work is handed out.
   std::function<void()> on_started = {};
@@ -46,7 +51,7 @@ struct LeaderOptions {
 // when one is lost, and ends the job. WorkerSessions handles the workers.
 class Leader : public StateMachine {
  public:
-  // The references must outlive the leader. An external model's graph is empty.
+  // The references must outlive the leader. The graph is empty if the first worker decides it.
   Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, LeaderOptions options);
 
   void Handle(Event event) override;

@@ -9,10 +9,13 @@
 #include <set>
 
 #include "common/base/status.h"
+#include "common/job/columns.h"
 #include "common/job/job.h"
+#include "common/job/preprocessing.h"
 #include "common/job/tables.h"
 #include "common/tensor/graph.h"
 #include "server/checkpoint/constants.h"
+#include "server/output/model_info.h"
 #include "server/schedule/plan.h"
 #include "server/shard/parameter_store.h"
 #include "server/table/table_store.h"
@@ -175,6 +178,19 @@ absl::Status CheckCanResumeFrom(const Checkpoint& other, const v1::Job& job,
   return absl::OkStatus();
 }
 
+v1::Preprocessing PreprocessingToFollow(const std::optional<Checkpoint>& start_from,
+                                        const Disk& disk) {
+  const std::optional<v1::Preprocessing> stored =
+      start_from ? start_from->manifest.record().preprocessing() : StoredPreprocessing(disk);
+  v1::Preprocessing followed = stored.value_or(v1::Preprocessing());
+  if (start_from || !stored) followed.set_version(kPreprocessingVersion);
+  // Workers find these themselves.
+  followed.clear_classes();
+  followed.clear_mean();
+  followed.clear_std();
+  return followed;
+}
+
 absl::Status CheckSameMeaning(const v1::Preprocessing& before, const v1::Preprocessing& now) {
   for (const auto& [what, old_list, new_list] :
        {std::tuple{"columns", &before.columns(), &now.columns()},
@@ -189,6 +205,13 @@ absl::Status CheckSameMeaning(const v1::Preprocessing& before, const v1::Preproc
                       old_list->Get(i), "'; restore the order");
     }
     spdlog::warn("the data has other {} than the run that this one resumes from", what);
+  }
+  // A worker keeps the encodings wherever it can.
+  const bool tables = !InputsOfColumns(before).empty() && !InputsOfColumns(now).empty();
+  if (tables && (!SameEncodings(before, now) || InputCount(before) != InputCount(now))) {
+    return BadInput(
+        "--resume-from: the table's columns become other inputs than in that run; give ",
+        "it the same columns, and keep data.categorical and any embedding layer");
   }
   if (!std::ranges::equal(before.mean(), now.mean()) ||
       !std::ranges::equal(before.std(), now.std()) || before.first_index() != now.first_index()) {

@@ -20,6 +20,11 @@ absl::Status CheckSameTables(const v1::Graph& before, const v1::Graph& now);
 absl::Status CheckCanResumeFrom(const Checkpoint& other, const v1::Job& job,
                                 const v1::Graph& graph);
 
+// The version of the rules by which workers are to read their data, and what they are to keep of
+// the encodings: those of the run that a new one starts from, or else of the one on the disk.
+v1::Preprocessing PreprocessingToFollow(const std::optional<Checkpoint>& start_from,
+                                        const Disk& disk);
+
 // Fails if the new data has the other run's columns or classes in another order, and warns of any
 // other change in what the weights' inputs and outputs mean.
 absl::Status CheckSameMeaning(const v1::Preprocessing& before, const v1::Preprocessing& now);

@@ -10,6 +10,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/columns.h"
 #include "common/job/job.h"
 #include "common/tensor/chunks.h"
 #include "common/tensor/safetensors.h"
@@ -37,9 +38,12 @@ absl::StatusOr<WorkerId> WorkerSessions::Welcome(const std::shared_ptr<PeerStrea
   RETURN_IF_ERROR(CheckScript(context_.job, hello.script()));
   v1::ServerMessage message;
   *message.mutable_welcome()->mutable_job() = context_.job;
-  if (!IsExternal(context_.job)) *message.mutable_welcome()->mutable_graph() = context_.graph;
+  if (!IsExternal(context_.job) && !FollowsColumns(context_.job))
+    *message.mutable_welcome()->mutable_graph() = context_.graph;
+  if (!InputsOfColumns(context_.preprocessing).empty())
+    *message.mutable_welcome()->mutable_trained_with() = context_.preprocessing;
   message.mutable_welcome()->set_lease_seconds(context_.lease_seconds);
-  message.mutable_welcome()->set_preprocessing_version(context_.preprocessing_version);
+  message.mutable_welcome()->set_preprocessing_version(context_.preprocessing.version());
   message.mutable_welcome()->set_runs_scripts(true);
   stream->Send(std::move(message), {});
   return id;
@@ -199,7 +203,8 @@ WorkerTable::Peer* WorkerSessions::FirstWorker() {
       std::ranges::find_if(peers, [](const auto& entry) { return entry.second.ready.has_value(); });
   if (found == peers.end()) return nullptr;
   WorkerTable::Peer& first = found->second;
-  if (!context_.start_from || !context_.start_from->buffers.empty()) return &first;
+  if (!IsExternal(context_.job) || !context_.start_from || !context_.start_from->buffers.empty())
+    return &first;
   first.asked = true;
   first.stream->Accept(BufferPool(first.graph.size()), Backlog(context_.job));
   v1::ServerMessage message;

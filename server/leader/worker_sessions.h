@@ -30,7 +30,8 @@ class WorkerSessions {
     HangWatch& hangs;
     const Followers& followers;
     double lease_seconds;
-    int preprocessing_version;
+    // Its version is the run's. The rest is for Welcome.trained_with.
+    v1::Preprocessing preprocessing;
   };
 
   explicit WorkerSessions(const Context& context) : context_(context) {}

@@ -13,7 +13,8 @@
 namespace accrual {
 namespace {
 
-constexpr int kFormat = 1;
+// Format 2 adds what stands for a table's gaps and categories, and is written only with those.
+constexpr int kFormat = 2;
 
 bool IsNeeded(const v1::Job& job) { return job.model().has_onnx() || LearnsPreprocessing(job); }
 
@@ -33,7 +34,7 @@ uint64_t ChecksumOf(v1::ModelInfo info) {
 v1::ModelInfo MakeInfo(const v1::Job& job, const v1::Graph& graph,
                        const v1::Preprocessing& preprocessing) {
   v1::ModelInfo info;
-  info.set_format(kFormat);
+  info.set_format(preprocessing.fill().empty() ? 1 : kFormat);
   *info.mutable_preprocessing() = preprocessing;
   if (job.model().has_onnx()) *info.mutable_graph() = graph;
   info.set_checksum(ChecksumOf(info));
@@ -54,11 +55,11 @@ absl::Status WriteModelInfo(Disk& disk, const v1::Job& job, const v1::Graph& gra
   return disk.Write(kModelInfoFile, {text});
 }
 
-std::optional<int> PreprocessingVersion(const Disk& disk) {
+std::optional<v1::Preprocessing> StoredPreprocessing(const Disk& disk) {
   const std::optional<v1::Manifest> manifest =
       CheckpointStore(disk).NewestManifest().value_or(std::nullopt);
   if (!manifest) return std::nullopt;
-  return manifest->record().preprocessing().version();
+  return manifest->record().preprocessing();
 }
 
 absl::StatusOr<v1::ModelInfo> ReadModelInfo(const Disk& disk, const v1::Job& job) {
@@ -66,8 +67,9 @@ absl::StatusOr<v1::ModelInfo> ReadModelInfo(const Disk& disk, const v1::Job& job
   // Runs of version 0 wrote no file for such keys.
   const bool depends = DependsOnVersion(job.data());
   if (!IsNeeded(job) && !(depends && disk.Has(kModelInfoFile))) {
-    info.mutable_preprocessing()->set_version(depends ? PreprocessingVersion(disk).value_or(0)
-                                                      : kPreprocessingVersion);
+    info.mutable_preprocessing()->set_version(
+        depends ? StoredPreprocessing(disk).value_or(v1::Preprocessing()).version()
+                : kPreprocessingVersion);
     *info.mutable_preprocessing()->mutable_classes() = job.data().classes();
     return info;
   }

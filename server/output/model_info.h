@@ -19,7 +19,7 @@ absl::Status WriteModelInfo(Disk& disk, const v1::Job& job, const v1::Graph& gra
                             const v1::Preprocessing& preprocessing);
 
 // That of the run's newest checkpoint, if one can be read.
-std::optional<int> PreprocessingVersion(const Disk& disk);
+std::optional<v1::Preprocessing> StoredPreprocessing(const Disk& disk);
 
 // It has a graph only if the job has `model.onnx`.
 absl::StatusOr<v1::ModelInfo> ReadModelInfo(const Disk& disk, const v1::Job& job);

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <absl/status/status.h>
+#include <absl/strings/str_cat.h>
+
+#include <string_view>
+
+#include "common/base/text.h"
+
+namespace accrual {
+
+// Between the faults in one status' message.
+inline constexpr std::string_view kFaultSeparator = ". Also: ";
+
+// Lets the user mend everything at once, where reading can go on after a fault.
+inline void AddFault(const absl::Status& fault, absl::Status& all) {
+  if (fault.ok()) return;
+  all = all.ok() ? fault
+                 : absl::Status(all.code(),
+                                absl::StrCat(all.message(), kFaultSeparator, fault.message()));
+}
+
+// For the first of `count` faults of one kind. `thing` is as in "row".
+inline absl::Status WithCount(const absl::Status& first, int64_t count, std::string_view thing) {
+  if (count < 2) return first;
+  return {first.code(), absl::StrCat(first.message(), " (", FormatCount(count - 1), " later ",
+                                     thing, count > 2 ? "s are" : " is", " at fault too)")};
+}
+
+}  // namespace accrual
