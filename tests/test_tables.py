@@ -106,10 +106,10 @@ def changed(row, column, cell):
 
 
 DAMAGED = {
-    "row 7, column 3 ('ash'): is empty; fill it in": changed(7, 3, ""),
-    "row 150, column 14 ('kind'): is empty": changed(150, 14, ""),
+    "gaps make 14 inputs, but model.input is [13]": changed(7, 3, ""),
+    "no row has a label": text([HEADER, *([*row[:-1], ""] for row in ROWS)]),
     "row 2, column 1 ('alcohol'): 'high' is not a plain": changed(2, 1, "high"),
-    "row 9, column 2 ('malic_acid'): 'NaN' is not": changed(9, 2, "NaN"),
+    "row 9, column 2 ('malic_acid'): 'inf' is not": changed(9, 2, "inf"),
     "row 9, column 2 ('malic_acid'): '1e39' is not": changed(9, 2, "1e39"),
     "row 5, column 13 ('proline'): '1,480' has another mark": changed(5, 13, "1,480"),
     "'1,480.5' is not a plain": changed(5, 13, "1,480.5"),
@@ -125,7 +125,8 @@ DAMAGED = {
     "has no rows below its header": text([HEADER]),
     "set `data.decimal: comma`": text([HEADER, *(["1,250"] * 13 + [name] for name in NAMES)]),
     "is a zip archive without NumPy arrays": b"PK\5\6" + bytes(18),
-    "is damaged text": b"PAR1\x15\x04\x00\x00\x10",
+    "is damaged text": b"ORC\x15\x04\x00\x00\x10",
+    "cannot be read as Parquet": b"PAR1\x15\x04\x00\x00\x10",
 }
 
 

@@ -1,0 +1,434 @@
+"""Tables with text, gaps and ids, in CSV, Parquet and Arrow files, against scikit-learn."""
+
+import csv
+import datetime
+import decimal
+import gzip
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from safetensors.numpy import load_file, save_file
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from tests.harness import accrual, model_bytes, raw_outputs, save_job, sets, train
+
+ROWS = 300
+RANDOM = np.random.default_rng(0)
+
+
+def with_gaps(values, share=0.1):
+    return [None if RANDOM.random() < share else value for value in values.tolist()]
+
+
+PEOPLE = {
+    "age": with_gaps(RANDOM.integers(1, 80, ROWS)),
+    "port": with_gaps(RANDOM.choice(["Cobh", "Le Havre", "Nîmes, sud"], ROWS)),
+    "fare": RANDOM.gamma(2, 20, ROWS).round(2).tolist(),
+    "deck": RANDOM.choice([1, 2, 10], ROWS).tolist(),
+    "alone": (RANDOM.random(ROWS) < 0.5).tolist(),
+}
+PEOPLE["lived"] = [
+    "yes" if (port == "Cobh") != (age is None) else "no"
+    for port, age in zip(PEOPLE["port"], PEOPLE["age"], strict=True)
+]
+NEW = {
+    "age": [30, None, 5, 61],
+    "port": ["Cobh", "Oslo", None, "Nîmes, sud"],
+    "fare": [7.25, 80.0, None, 12.5],
+    "deck": [2, 10, 7, None],
+    "alone": [True, False, True, False],
+}
+JOB = {
+    "model": {"layers": [{"linear": {"name": "fc", "out_features": 2}}]},
+    "data": {"train": {"path": "rows.*"}, "label": "lived", "categorical": ["deck"]},
+    "training": {"slots": 2, "batch_size": 16, "epochs": 3},
+    "optimizer": {"lr": 0.3},
+}
+EMBEDDING = "model.layers=[embedding: {name: ids, dim: 4}, linear: {name: fc, out_features: 2}]"
+
+
+def write_csv(path, columns, gap="", header=True):
+    rows = [
+        [gap if cell is None else cell for cell in row]
+        for row in zip(*columns.values(), strict=True)
+    ]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([list(columns), *rows] if header else rows)
+    return path
+
+
+def write_parquet(path, columns, **options):
+    pa.parquet.write_table(pa.table(columns), path, **options)
+    return path
+
+
+def write_ipc(path, columns, new=pa.ipc.new_file, **options):
+    table = pa.table(columns)
+    with new(path, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        writer.write_table(table, max_chunksize=70)
+
+
+def typed(columns, **types):
+    return {
+        name: pa.array(cells).cast(types[name]) if name in types else cells
+        for name, cells in columns.items()
+    }
+
+
+def job_on(folder, columns, **options):
+    job = save_job(folder, JOB)
+    write_csv(folder / "rows.csv", columns, **options)
+    return job
+
+
+def refusal(job, *settings):
+    return accrual("check", job, *sets(*settings), code=2).stderr
+
+
+@pytest.fixture(scope="module")
+def people(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("people")
+    train(job_on(folder, PEOPLE), folder / "out")
+    return folder / "out"
+
+
+def expected_inputs(columns, fitted=PEOPLE):
+    def numbers(name):
+        fit, new = (np.array(table[name], float)[:, None] for table in (fitted, columns))
+        imputer = SimpleImputer().fit(fit)
+        scaled = StandardScaler().fit(imputer.transform(fit)).transform(imputer.transform(new))
+        return np.c_[scaled, np.isnan(new)] if np.isnan(fit).any() else scaled
+
+    def one_hot(name, gap):
+        fit, new = ([[gap if c is None else c] for c in t[name]] for t in (fitted, columns))
+        return OneHotEncoder(handle_unknown="ignore").fit(fit).transform(new).toarray()
+
+    parts = numbers("age"), one_hot("port", ""), numbers("fare"), one_hot("deck", -1)
+    return np.hstack([*parts, numbers("alone")])
+
+
+def linear(out, inputs):
+    weights = load_file(out / "model.safetensors")
+    return inputs @ weights["fc.weight"].T + weights["fc.bias"]
+
+
+@pytest.mark.parametrize("columns", [PEOPLE, NEW], ids=["training rows", "new values and gaps"])
+@pytest.mark.parametrize("write", [write_csv, write_parquet])
+def test_rows_become_scikit_learns_inputs(tmp_path, people, columns, write):
+    path = write(tmp_path / "new", dict(reversed(columns.items())))
+    expected = linear(people, expected_inputs(columns))
+    np.testing.assert_allclose(raw_outputs(people, path), expected, atol=1e-5)
+
+
+def test_what_is_new_to_the_model_is_named(tmp_path, people):
+    log = accrual("predict", people, write_csv(tmp_path / "new.csv", NEW)).stderr
+    assert "row 3, column 2 ('port'): 'Oslo' is new to the model, which sees none of its" in log
+    assert (
+        "row 4, column 3 ('fare'): a gap is new to the model, which sees the training mean" in log
+    )
+    assert "'age'" not in log
+
+
+def pandas_like(path):
+    """Integers with gaps are floats, text is a dictionary, and an index comes last."""
+    columns = typed(PEOPLE, age=pa.float64(), deck=pa.float32())
+    columns["age"] = columns["age"].fill_null(np.nan)
+    columns["port"] = pa.array(PEOPLE["port"]).dictionary_encode()
+    write_parquet(path, {**columns, "__index_level_0__": np.arange(ROWS) * 3})
+
+
+def in_parts(path):
+    for name, rows in [("0", slice(0)), ("1", slice(100)), ("2", slice(100, 200))]:
+        write_parquet(path.with_suffix(f".{name}"), pa.table(PEOPLE)[rows])
+    write_csv(path.with_suffix(".3"), {name: PEOPLE[name][200:] for name in reversed(PEOPLE)})
+
+
+def gzipped(path):
+    path.write_bytes(gzip.compress(write_parquet(path, PEOPLE).read_bytes()))
+
+
+OTHER_TYPES = typed(
+    {**PEOPLE, "fare": [decimal.Decimal(str(fare)) for fare in PEOPLE["fare"]]},
+    age=pa.uint8(),
+    port=pa.string_view(),
+    deck=pa.uint64(),
+    lived=pa.large_binary(),
+)
+TWINS = {
+    "Parquet": lambda path: write_parquet(path, PEOPLE),
+    "Parquet in groups": lambda p: write_parquet(p, PEOPLE, row_group_size=7, compression="zstd"),
+    "Parquet from pandas": pandas_like,
+    "Parquet, gzipped": gzipped,
+    "parts, one of them empty": in_parts,
+    "an Arrow file": lambda path: write_ipc(path, PEOPLE, compression="lz4"),
+    "an Arrow stream": lambda path: write_ipc(path, PEOPLE, pa.ipc.new_stream),
+    "other types": lambda path: write_ipc(path, OTHER_TYPES),
+    "Feather": lambda path: pa.feather.write_feather(pa.table(PEOPLE), path),
+    "Feather 1": lambda path: pa.feather.write_feather(pa.table(PEOPLE), path, version=1),
+    "Arrow's CSV": lambda path: pa.csv.write_csv(pa.table(PEOPLE), path),
+    "NA": lambda path: write_csv(path, PEOPLE, gap="NA"),
+    "question marks": lambda path: write_csv(path, PEOPLE, gap=" ?"),
+    "5.0 for 5": lambda path: write_csv(path, {**PEOPLE, "deck": [*map(float, PEOPLE["deck"])]}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ff]eather")
+@pytest.mark.parametrize("twin", TWINS)
+def test_a_twin_gives_the_same_bytes(tmp_path, people, twin):
+    TWINS[twin](tmp_path / "rows.data")
+    train(save_job(tmp_path, JOB), tmp_path / "out")
+    assert model_bytes(tmp_path / "out") == model_bytes(people)
+
+
+def test_a_given_input_no_header_and_more_servers_change_nothing(tmp_path, people):
+    job = job_on(tmp_path, PEOPLE, header=False)
+    settings = sets("data.label=-1", "data.categorical=4")
+    train(job, tmp_path / "given", *settings, *sets("model.input=[11]"))
+    train(job, tmp_path / "shards", *settings, "--servers", 2, "--workers", 2)
+    assert (
+        model_bytes(tmp_path / "given") == model_bytes(tmp_path / "shards") == model_bytes(people)
+    )
+    new = write_csv(tmp_path / "new.csv", NEW, header=False)
+    expected = linear(people, expected_inputs(NEW))
+    np.testing.assert_allclose(raw_outputs(tmp_path / "shards", new), expected, atol=1e-5)
+
+
+def test_the_mean_in_the_gaps_is_that_of_the_training_rows_with_all_its_digits(tmp_path):
+    seconds = with_gaps(1_700_000_000 + RANDOM.integers(0, 60, ROWS))
+    job = job_on(tmp_path, {**PEOPLE, "age": seconds})
+    train(job, tmp_path / "out", *sets("data.validation_split=0.5"))
+    found = json.loads((tmp_path / "out/model-info.json").read_text())["preprocessing"]
+    # The standardization's mean, which is of the filled training rows, is the same only then.
+    assert found["fill"][0] == pytest.approx(found["mean"][0], abs=1e-3, rel=0)
+    assert 1e-2 < abs(found["fill"][0] - np.nanmean(np.array(seconds, float))) < 5
+
+
+def test_rows_without_a_label_are_counted_and_left_out(tmp_path, people):
+    extra = {**{name: cells[:3] for name, cells in NEW.items()}, "lived": [None, "?", "NA"]}
+    columns = {name: [*PEOPLE[name][:9], *extra[name], *PEOPLE[name][9:]] for name in PEOPLE}
+    job = job_on(tmp_path, columns)
+    assert "300 rows (3 more have no label, and are left out)" in accrual("check", job).stdout
+    log = accrual("train", job, "--out", tmp_path / "out").stderr
+    assert "3 row(s) have no label" in log
+    assert model_bytes(tmp_path / "out") == model_bytes(people)
+    assert accrual("eval", people, "--data", tmp_path / "rows.csv").stdout.startswith("300 ")
+    assert len(raw_outputs(people, tmp_path / "rows.csv")) == 303
+
+
+def test_na_is_a_class_if_the_model_has_an_output_for_it(tmp_path):
+    job = job_on(tmp_path, {**PEOPLE, "lived": ["EU", "NA", "AS"] * 100})
+    three = "model.layers.0.linear.out_features=3"
+    assert "classes: 'AS', 'EU', 'NA'" in accrual("check", job, *sets(three)).stdout
+    assert "100 more have no label" in accrual("check", job).stdout
+    train(job, tmp_path / "out", *sets(three))
+    assert accrual("eval", tmp_path / "out", "--data", tmp_path / "rows.csv").stdout[:4] == "300 "
+
+
+def test_check_shows_what_became_of_each_column(tmp_path):
+    job = job_on(tmp_path, {"Id": range(ROWS), **PEOPLE})
+    lines = [" ".join(line.split()) for line in accrual("check", job).stdout.splitlines()]
+    mean = np.nanmean(np.array(PEOPLE["age"], float))
+    assert lines[-6:] == [
+        "'Id' 1 0, since it only numbers the rows",
+        f"'age' 2-3 a number, with its mean {mean:.6g} in the gaps, and an indicator of those",
+        "'port' 4-7 one-hot: 'Cobh', 'Le Havre', 'Nîmes, sud' and a gap",
+        "'fare' 8 a number",
+        "'deck' 9-11 one-hot: '1', '2', '10'",
+        "'alone' 12 a number",
+    ]
+    shown = " ".join(accrual("check", job, *sets(EMBEDDING)).stdout.split())
+    assert "input [5] embedding [13] 2 table(s) 'ids' of 4 floats a row" in shown
+    assert "'port' a row of the embedding" in shown
+
+
+def test_an_id_after_categories_is_the_one_that_is_left_out(tmp_path):
+    job = job_on(tmp_path, {**PEOPLE, "row": range(ROWS)})
+    train(job, tmp_path / "out")
+    expected = linear(tmp_path / "out", np.c_[expected_inputs(NEW), np.zeros(4)])
+    new = write_csv(tmp_path / "new.csv", NEW)
+    np.testing.assert_allclose(raw_outputs(tmp_path / "out", new), expected, atol=1e-5)
+
+
+def changed(name, **cells):
+    return [cells.get(f"row{row + 2}", cell) for row, cell in enumerate(PEOPLE[name])]
+
+
+def test_check_reports_all_faults_in_one_run(tmp_path):
+    columns = {
+        **PEOPLE,
+        "age": changed("age", row5="2O", row9="4 1"),
+        "name": [f"Mr {row}" for row in range(ROWS)],
+        "notes": [None] * ROWS,
+    }
+    job = job_on(tmp_path, columns)
+    with (tmp_path / "rows.csv").open("a") as file:
+        file.write("1,2\n")
+    write_csv(
+        tmp_path / "held.csv", {**columns, "age": PEOPLE["age"], "fare": changed("fare", row3="x")}
+    )
+    lines = refusal(job, "data.validation.path=held.csv", "model.init=none").splitlines()
+    expected = [
+        "rows.csv: row 302: has 2 cell(s)",
+        "row 5, column 1 ('age'): '2O' is not a plain, finite number",
+        "column 7 ('name') has over 100 different values",
+        "column 8 ('notes') is empty in every row",
+        "held.csv: row 3, column 3 ('fare'): 'x' is not",
+        "model.init",
+        "found 6 faults",
+    ]
+    assert len(lines) == len(expected), lines
+    assert all(part in line for part, line in zip(expected, lines, strict=True)), lines
+    assert "(1 later cell is at fault too)" in lines[1]
+
+
+NOT_QUITE_NUMBERS = {
+    "a typo": changed("deck", row200="l0"),
+    "a word for most gaps": [row if row % 4 == 0 else "-" for row in range(ROWS)],
+    "prices": [f"${deck}.50" for deck in PEOPLE["deck"]],
+    "thousands": [f"{deck},000.5" for deck in PEOPLE["deck"]],
+}
+
+
+@pytest.mark.parametrize("settings", [[], [EMBEDDING]], ids=["one-hot", "embedding"])
+@pytest.mark.parametrize("kind", NOT_QUITE_NUMBERS)
+def test_numbers_never_become_categories_in_silence(tmp_path, kind, settings):
+    job = job_on(tmp_path, {**PEOPLE, "deck": NOT_QUITE_NUMBERS[kind]})
+    error = refusal(job, "data.categorical=null", *settings)
+    assert "column 4 ('deck'): '" in error
+    assert "list the column in data.categorical" in error
+    accrual("check", job, *sets(*settings))
+
+
+def test_a_column_is_judged_by_all_of_its_rows(tmp_path):
+    late = [None] * 5000 + ["a", "b"] * 500
+    early = ["a", "b"] * 2100 + ["7"] * 1800
+    columns = {"late": late, "early": early, "lived": [0, 1] * 3000}
+    job = job_on(tmp_path, columns)
+    shown = accrual("check", job, *sets("data.categorical=null")).stdout
+    assert "one-hot: 'a', 'b' and a gap" in shown
+    assert "one-hot: 'a', 'b', '7'" in shown
+    job_on(tmp_path, {name: [*cells, *[1] * 6000] for name, cells in columns.items()})
+    assert "row 2, column 2 ('early'): 'a' is not" in refusal(job, "data.categorical=late")
+
+
+def test_a_table_of_only_text_must_say_whether_it_has_a_header(tmp_path):
+    job = job_on(
+        tmp_path, {"lived": ["e", "p"] * 9, "a": [*"xyz"] * 6, "b": [*"uv"] * 9}, header=False
+    )
+    settings = ["data.label=1", "data.categorical=null"]
+    assert "row 1: may be a header, or data" in refusal(job, *settings)
+    assert "train: 18 rows" in accrual("check", job, *sets(*settings, "data.header=false")).stdout
+
+
+def test_numbers_that_may_be_ids_get_a_warning(tmp_path):
+    write_parquet(
+        tmp_path / "rows.parquet",
+        {**PEOPLE, "user_id": PEOPLE["deck"], "zip": ["02134", "10001"] * 150},
+    )
+    job = save_job(tmp_path, JOB)
+    log = accrual("check", job).stderr
+    assert "('user_id') is named as an id is, but holds numbers" in log
+    assert "('zip') is text, but holds numbers" in log
+    settled = accrual("check", job, *sets("data.categorical=zip", "data.keep=user_id"))
+    assert not settled.stderr
+    assert "one-hot: '02134', '10001'" in settled.stdout
+
+
+def test_only_the_columns_that_are_read_need_a_plain_type(tmp_path, people):
+    nested = {"tags": [[1, 2]] * ROWS, "place": [{"x": 1, "y": 2}] * ROWS}
+    day = [datetime.date(2024, 1, 1 + row % 2) for row in range(ROWS)]
+    write_parquet(tmp_path / "rows.parquet", {**nested, **PEOPLE, "day": day})
+    job = save_job(tmp_path, JOB)
+    error = refusal(job)
+    assert "column 1 ('tags'): holds a list in each row" in error
+    assert "column 2 ('place'): holds a struct" in error
+    shown = accrual("check", job, *sets("data.ignore=[tags, place]")).stdout
+    assert "one-hot: '2024-01-01', '2024-01-02'" in shown
+    train(job, tmp_path / "out", *sets("data.ignore=[tags, place, day]"))
+    assert model_bytes(tmp_path / "out") == model_bytes(people)
+
+
+@pytest.mark.parametrize("twin", ["Parquet", "an Arrow file", "an Arrow stream"])
+def test_a_truncated_file_is_refused(tmp_path, twin):
+    path = tmp_path / "rows.data"
+    TWINS[twin](path)
+    path.write_bytes(path.read_bytes()[:-100])
+    assert "rows.data: cannot be read as " in refusal(save_job(tmp_path, JOB))
+
+
+WRONG = {
+    "whose categories and gaps make 11 inputs, but model.input is [5]": ["model.input=[5]"],
+    "model.input: is [5], but the table has 4 input(s)": [EMBEDDING, "model.input=[5]"],
+    "in_features is 5, but the input has 11": ["model.layers.0.linear.in_features=5"],
+    "has no column 'dek', 'x', which data.categorical names": ["data.categorical=[dek, x]"],
+    "is no feature; remove it from data.categorical": ["data.categorical=lived"],
+    "no categorical column to embed": [EMBEDDING, "data.categorical=null", "data.ignore=port"],
+    "must be the first layer": ["model.layers=[relu, embedding: {dim: 2}]"],
+    "only the embedding may read the input": [
+        "model.layers=[embedding: {name: e, dim: 2}, concat: {inputs: [e, input]}]"
+    ],
+    "tables.idz: the model has no such table": [EMBEDDING, "tables={idz: {min_count: 2}}"],
+    "is no table (CSV, Parquet or Arrow), so the job needs": ["data.train.path=x.npz"],
+    "and an embedding layer reads a table's": [EMBEDDING, "data.train.path=x.npz"],
+    "so it has no columns for data.categorical": ["model.input=[2]", "data.train.path=x.npz"],
+}
+
+
+@pytest.mark.parametrize("message", WRONG)
+def test_a_job_that_does_not_fit_its_table_is_refused(tmp_path, message):
+    np.savez(tmp_path / "x.npz", x=np.eye(2), y=[0, 1])
+    assert message in refusal(job_on(tmp_path, PEOPLE), *WRONG[message])
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.layers.0.linear.in_features=5", "in_features is 5, but the input has 11"),
+        ("model.init=other.safetensors", "fc.weight"),
+    ],
+)
+def test_training_ends_if_the_model_does_not_fit_the_columns(tmp_path, setting, message):
+    weights = {"fc.weight": np.zeros((2, 5), "f4"), "fc.bias": np.zeros(2, "f4")}
+    save_file(weights, tmp_path / "other.safetensors")
+    job = job_on(tmp_path, PEOPLE)
+    assert (
+        message in accrual("train", job, "--out", tmp_path / "out", *sets(setting), code=2).stderr
+    )
+
+
+def test_a_run_goes_on_on_other_shards_and_not_on_other_categories(tmp_path, people):
+    job, out = job_on(tmp_path, PEOPLE), tmp_path / "out"
+    train(job, out, "--servers", 2, *sets("training.epochs=1"))
+    train(job, out)
+    assert model_bytes(out) == model_bytes(people)
+    assert "already finished" in accrual("train", job, "--out", out).stderr
+    job_on(tmp_path, {**PEOPLE, "port": [port and port.upper() for port in PEOPLE["port"]]})
+    error = accrual("train", job, "--out", out, *sets("training.epochs=4"), code=2).stderr
+    assert "data.train differs from the data that the run began on" in error
+
+
+def test_model_init_fits_a_model_that_follows_its_table(tmp_path, people):
+    settings = sets(f"model.init={people / 'model.safetensors'}", "optimizer.lr=0")
+    train(job_on(tmp_path, PEOPLE), tmp_path / "out", *settings)
+    assert model_bytes(tmp_path / "out") == model_bytes(people)
+
+
+def test_resume_from_keeps_the_inputs_whichever_values_the_new_rows_have(tmp_path, people):
+    later = {**PEOPLE, "port": ["Le Havre", "Oslo"] * 150, "age": [20, 40, 30] * 100}
+    job, out = job_on(tmp_path, later), tmp_path / "out"
+    for epochs in (4, 5):
+        train(job, out, "--resume-from", people, *sets(f"training.epochs={epochs}"))
+    before, after = (load_file(run / "model.safetensors")["fc.weight"] for run in (people, out))
+    # The age's indicator, and all ports but Le Havre, are never 1 now.
+    assert np.flatnonzero((before == after).all(0)).tolist() == [1, 2, 3, 5]
+    settings = sets("training.epochs=4", "data.categorical=[deck, age]")
+    error = accrual(
+        "train", job, "--out", tmp_path / "other", "--resume-from", people, *settings, code=2
+    )
+    assert "the table's columns become other inputs than in that run" in error.stderr
