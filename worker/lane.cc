@@ -43,11 +43,12 @@ class Lane {
         device_(*context.hardware.devices[index]),
         host_buffers_(size_, &device_),
         cache_(device_, context.hardware.cache),
-        replica_(workload_.job, workload_.graph, workload_.datasets(), device_, cache_,
-                 context.stop,
-                 [watch = context.callbacks.watch] {
-                   if (watch != nullptr) watch->Progress();
-                 }),
+        replica_(
+            workload_.job, workload_.graph, workload_.datasets(), device_, cache_, context.stop,
+            [watch = context.callbacks.watch] {
+              if (watch != nullptr) watch->Progress();
+            },
+            [this](RowSet& rows) { return PullRows(rows); }),
         weights_(cache_, size_) {}
 
   // After a failure, host memory must not be freed under a copy.
@@ -97,7 +98,7 @@ class Lane {
     const v1::Lease& lease = task_.batch->sums[stage.lease].lease();
     const StallWatch::Working working(context_.callbacks.watch, lease, task_.weights.get());
     const double start = task_.batch->since_leases.seconds();
-    pull_seconds_ = 0;
+    pull_seconds_ = row_seconds_ = 0;
     // The weights stay on the device for as long as the version does.
     if (std::exchange(version_, lease.version()) != lease.version() || stage.broadcast)
       weights_end_ = 0;
@@ -114,6 +115,9 @@ class Lane {
     RETURN_IF_ERROR(AwaitWeights(train ? CutAbove(0) : size_));
     ASSIGN_OR_RETURN(outcome.totals, train ? Train(assignment)
                                            : replica_.Validate(weights_.buffer, &outcome.ranked));
+    if (train) {
+      ASSIGN_OR_RETURN(outcome.rows, replica_.RowGradients());
+    }
     if (cache_.single_copy()) {
       RETURN_IF_ERROR(weights_.Release());
       weights_end_ = 0;
@@ -123,8 +127,8 @@ class Lane {
     const double waited = replica_.data_seconds() + pull_seconds_;
     outcome.timing.set_lane(index_);
     outcome.timing.set_start(static_cast<float>(start));
-    outcome.timing.set_data(static_cast<float>(replica_.data_seconds()));
-    outcome.timing.set_pull(static_cast<float>(pull_seconds_));
+    outcome.timing.set_data(static_cast<float>(replica_.data_seconds() - row_seconds_));
+    outcome.timing.set_pull(static_cast<float>(pull_seconds_ + row_seconds_));
     outcome.timing.set_compute(
         static_cast<float>(task_.batch->since_leases.seconds() - start - waited));
     return outcome;
@@ -160,6 +164,11 @@ class Lane {
                      replica_.Train(assignment, weights_.buffer, leaf.buffer, overlap));
     RETURN_IF_ERROR(TakeGradient(0));
     return totals;
+  }
+
+  absl::Status PullRows(RowSet& rows) {
+    const v1::Lease& lease = task_.batch->sums[task_.stage.lease].lease();
+    return Timed(row_seconds_, [&] { return context_.callbacks.pull(lease, rows); });
   }
 
   size_t CutAbove(size_t offset) const {
@@ -296,7 +305,8 @@ class Lane {
 
   LaneTask task_;
   double pull_seconds_ = 0;
-  size_t gradient_begin_ = 0;                               // Of the buckets that have been taken.
+  double row_seconds_ = 0;     // The replica counts them as time for its data.
+  size_t gradient_begin_ = 0;  // Of the buckets that have been taken.
   std::vector<std::pair<Instruction, FlatRange>> outputs_;  // On their way to the host.
 };
 
@@ -339,7 +349,12 @@ void LeaseSum::Computed(int assignment, Outcome outcome) {
 
 void LeaseSum::CountDown(int assignments) {
   if (reports_left_.fetch_sub(assignments) > assignments) return;
-  for (const Outcome& outcome : outcomes_) Append(outcome, result_);
+  SumTree<RowSet> rows(lease_.assignments_size());
+  for (int i = 0; i < lease_.assignments_size(); ++i) {
+    Append(outcomes_[i], result_);
+    rows.Add(i, 1, std::move(outcomes_[i].rows), AddRows);
+  }
+  result_.rows = rows.TakeSum();
   callbacks_.on_result(std::move(result_));
 }
 

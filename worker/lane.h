@@ -31,6 +31,7 @@ class LeaseSum {
     v1::Timing timing;
     double weight = 0;
     std::vector<Ranked> ranked;
+    RowSet rows;
   };
 
   LeaseSum(v1::Lease lease, const LeaseRunner::Callbacks& callbacks);

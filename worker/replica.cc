@@ -35,7 +35,7 @@ bool MultipliesSparsely(const v1::Graph& graph, const std::vector<const Dataset*
 
 Replica::Replica(const v1::Job& job, const v1::Graph& graph,
                  const std::vector<const Dataset*>& datasets, Device& device, BufferCache& cache,
-                 std::stop_token stop, std::function<void()> on_minibatch)
+                 std::stop_token stop, std::function<void()> on_minibatch, RowSource row_source)
     : job_(job),
       graph_(graph),
       like_(*datasets.front()),
@@ -48,6 +48,7 @@ Replica::Replica(const v1::Job& job, const v1::Graph& graph,
       cache_(cache),
       stop_(std::move(stop)),
       on_minibatch_(std::move(on_minibatch)),
+      row_source_(std::move(row_source)),
       network_(graph, job, max_batch_, sparse_, device, cache),
       optimizer_(job.local_optimizer(), graph, device, cache),
       arguments_(cache, sizeof(StepArguments)),
@@ -87,7 +88,10 @@ absl::StatusOr<size_t> Replica::BytesNeeded(int64_t batch) {
 
 absl::Status Replica::Prepare(const Dataset& dataset, const Selection& selection) {
   std::unique_ptr<Feeder>& feeder = feeders_[&dataset];
-  if (!feeder && sparse_) {
+  if (!feeder && !graph_.tables().empty()) {
+    feeder = std::make_unique<EmbeddingFeeder>(dataset, max_batch_, graph_, row_source_,
+                                               network_.embedded(), device_, cache_);
+  } else if (!feeder && sparse_) {
     feeder = MakeSparseFeeder(dataset, max_batch_, device_, cache_);
   } else if (!feeder && SuitsBlockFeeder(dataset, max_batch_, cache_)) {
     feeder = MakeBlockFeeder(dataset, max_batch_, device_, cache_, network_.image_target());
@@ -129,8 +133,8 @@ absl::StatusOr<PassTotals> Replica::Train(const v1::Assignment& assignment, Buff
     if (first) step.overlap = &(first_overlap = OverlapOfFirstStep(step.gradient == &leaf));
     if (!push_delta && step.gradient != &leaf) sequel.sum = first ? leaf.Write() : leaf.Update();
     RETURN_IF_ERROR(SetArguments(assignment, minibatch));
-    RETURN_IF_ERROR(replayer_.enabled() && !sparse_ ? ReplayTrainStep(step, sequel)
-                                                    : TrainStep(step, sequel));
+    const bool replays = replayer_.enabled() && !sparse_ && graph_.tables().empty();
+    RETURN_IF_ERROR(replays ? ReplayTrainStep(step, sequel) : TrainStep(step, sequel));
     if (first) network_.SwitchTo(weights);  // Buckets that came during the step are packed too.
     if (sequel.steps) optimizer_.CountStep();
     gradient_.Discard();
@@ -143,6 +147,14 @@ absl::StatusOr<PassTotals> Replica::Train(const v1::Assignment& assignment, Buff
   ASSIGN_OR_RETURN(const PassTotals totals, ReadTotals());
   optimizer_.Finish(/*sound=*/totals.non_finite == 0);
   return totals;
+}
+
+// A model with tables takes no local steps, so the pass was one minibatch.
+absl::StatusOr<RowSet> Replica::RowGradients() {
+  const auto* feeder = dynamic_cast<const EmbeddingFeeder*>(feeder_);
+  if (feeder == nullptr) return RowSet();
+  ASSIGN_OR_RETURN(const void* gradient, network_.embedded_gradient().ReadOnHost());
+  return feeder->Collect(static_cast<const float*>(gradient), pass_.weighted_share);
 }
 
 Network::Overlap Replica::OverlapOfFirstStep(bool writes_leaf) {

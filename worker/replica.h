@@ -14,6 +14,7 @@
 #include "kernels/device.h"
 #include "model/network.h"
 #include "proto/wire.pb.h"
+#include "worker/embedding_feeder.h"
 #include "worker/local_optimizer.h"
 #include "worker/replayer.h"
 
@@ -23,10 +24,11 @@ namespace accrual {
 // state, nothing carries over to the next, so any replica of the same kind gives the same bits.
 class Replica {
  public:
-  // The arguments must outlive the replica. It takes device memory only as it needs it.
+  // The arguments must outlive the replica. It takes device memory only as it needs it. A
+  // model with tables needs `row_source`.
   Replica(const v1::Job& job, const v1::Graph& graph, const std::vector<const Dataset*>& datasets,
           Device& device, BufferCache& cache, std::stop_token stop = {},
-          std::function<void()> on_minibatch = {});
+          std::function<void()> on_minibatch = {}, RowSource row_source = {});
 
   // Fails if one operation of training exceeds the cache's budget, and names a batch that fits.
   absl::Status CheckFits();
@@ -38,6 +40,9 @@ class Replica {
   // is told of the gradient is about `leaf`, and comes only in a pass of one minibatch.
   absl::StatusOr<PassTotals> Train(const v1::Assignment& assignment, Buffer& weights, Buffer& leaf,
                                    const Network::Overlap& overlap = {});
+
+  // After Train: the assignment's share of the gradients of the tables' rows.
+  absl::StatusOr<RowSet> RowGradients();
 
   // For a model of two classes, it also appends each row to `ranked`, unless that is null.
   absl::StatusOr<PassTotals> Validate(Buffer& weights, std::vector<Ranked>* ranked = nullptr);
@@ -91,9 +96,11 @@ class Replica {
   BufferCache& cache_;
   std::stop_token stop_;
   const std::function<void()> on_minibatch_;
+  const RowSource row_source_;
+  Network network_;
+  // After the network, one of whose buffers they may fill.
   std::map<const Dataset*, std::unique_ptr<Feeder>> feeders_;
   Feeder* feeder_ = nullptr;  // The one that was prepared.
-  Network network_;
   LocalOptimizer optimizer_;
   Buffer arguments_;
   Buffer totals_;

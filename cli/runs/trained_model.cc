@@ -15,6 +15,8 @@
 #include "server/checkpoint/store.h"
 #include "server/output/model_info.h"
 #include "server/output/run_folder.h"
+#include "server/output/table_files.h"
+#include "server/table/table_store.h"
 
 namespace accrual {
 namespace {
@@ -90,8 +92,12 @@ absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
   if (name.empty()) {
     ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
     model.weights = checkpoint.buffers.front();
+    ASSIGN_OR_RETURN(model.tables, RowsOf(checkpoint.manifest, checkpoint.rows));
   } else {
     ASSIGN_OR_RETURN(model.weights, LoadWeights(disk->PathOf(name), model.graph));
+    if (HasTableFiles(model.graph)) {
+      ASSIGN_OR_RETURN(model.tables, ReadTables(*disk, model.graph, name, model.weights));
+    }
   }
   return model;
 }
@@ -104,13 +110,24 @@ absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::
   ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
   if (!name.empty()) {
     ASSIGN_OR_RETURN(const Bytes bytes, disk->Read(name));
+    RETURN_IF_ERROR(CopyTables(*disk, name, *out, file.filename().string()));
     return out->Write(file.filename().string(), {bytes.view});
   }
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
   const v1::Graph& graph = checkpoint.manifest.graph();
+  ASSIGN_OR_RETURN(const RowSet tables, RowsOf(checkpoint.manifest, checkpoint.rows));
+  const v1::Graph whole = WithTableTensors(graph);
+  const HostBuffer weights = HostBuffer::Filled(whole.size(), 0);
+  std::ranges::copy(checkpoint.buffers.front().span(), weights.data());
+  for (const auto& [index, rows] : tables) {
+    if (whole.tables(index).has_tensor()) FillTensor(whole.tables(index), rows, weights);
+  }
+  if (HasTableFiles(graph)) {
+    RETURN_IF_ERROR(WriteTables(*out, graph, file.filename().string(),
+                                checkpoint.manifest.position().version(), weights, tables));
+  }
   ASSIGN_OR_RETURN(const Bytes constants, ReadConstants(*disk, graph));
-  return SaveWeights(*out, file.filename().string(), graph, checkpoint.buffers.front(),
-                     constants.view);
+  return SaveWeights(*out, file.filename().string(), whole, weights, constants.view);
 }
 
 absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,
@@ -123,7 +140,8 @@ absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,
   std::vector<uint32_t> rows(dataset.rows());
   std::iota(rows.begin(), rows.end(), 0);
   BufferCache cache(device, hardware.cache);
-  Replica replica(model.job, model.graph, {&dataset}, device, cache);
+  Replica replica(model.job, model.graph, {&dataset}, device, cache, {}, {},
+                  SourceOf(model.graph, model.tables));
   Buffer weights(cache, model.weights.span().size_bytes());
   RETURN_IF_ERROR(weights.Borrow(model.weights.data(), weights.capacity()));
   RETURN_IF_ERROR(replica.Prepare(dataset, {rows}));

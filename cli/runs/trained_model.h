@@ -29,11 +29,13 @@ struct TrainedModel {
   v1::Graph graph;
   v1::Preprocessing preprocessing;
   HostBuffer weights;
+  RowSet tables = {};
 };
 
 absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags);
 
-// Writes what model.safetensors holds, or would hold, for any model: also an external one.
+// Writes what model.safetensors holds, or would hold, for any model: also an external one. Its
+// tables go beside the file, as TablesFolderOf says.
 absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::path& file);
 
 // Calls `pass` with a replica that is prepared for all of the data set's rows, and the weights.
