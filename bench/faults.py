@@ -18,18 +18,46 @@ from pathlib import Path
 from bench.common import BINARY, ROOT, hardware, markdown_table, write_section
 from bench.network import Network, isolate, run
 
-JOB = [str(ROOT / "examples/bsp.yaml"), "--set=training.epochs=4"]
-JOB += ["--set=model.layers.10={dropout: {p: 0.2}}", "--set=checkpoint={every_seconds: 0.2}"]
+DENSE_JOB = [str(ROOT / "examples/bsp.yaml"), "--set=training.epochs=4"]
+DENSE_JOB += ["--set=model.layers.10={dropout: {p: 0.2}}"]
+TABLE_JOB = """
+model:
+  layers: [embedding: {name: ids, dim: 8}, linear: {out_features: 32}, relu, linear: {out_features: 1}]
+loss: bce_with_logits
+data: {train: {path: clicks.csv}, label: click, categorical: [user, item], validation_split: 0.1}
+training: {epochs: 40, slots: 4, batch_size: 32}
+optimizer: {type: adagrad, lr: 0.05, clip_norm: 0.2}
+tables: {ids: {min_count: 2, evict_after_rounds: 50}}
+"""
 SERVERS = [f"server{index}" for index in range(3)]
 WORKERS = [f"worker{index}" for index in range(4)]
 NO_SPACE = "No space left on device"
 
 
+def write_table_job(folder: Path) -> list[str]:
+    dice = random.Random(0)
+    lines = ["user,item,click"]
+    for _ in range(20_000):
+        user, item = (int(dice.paretovariate(0.25)) % 100_000 for _ in range(2))
+        lines.append(f"{user},{item},{int(user % 3 + item % 2 + dice.gauss() > 1.5)}")
+    (folder / "clicks.csv").write_text("\n".join(lines))
+    (folder / "job.yaml").write_text(TABLE_JOB)
+    return [str(folder / "job.yaml")]
+
+
+def models_of(out: Path) -> dict[Path, bytes]:
+    """The last one's file, and those of its tables."""
+    files = [out / "model.safetensors", *out.glob("tables/*/*")]
+    return {file.relative_to(out): file.read_bytes() for file in files}
+
+
 class Trial:
     """One run. As a cluster would, it starts a server again that has ended before the job."""
 
-    def __init__(self, network: Network, folder: Path, shards: int, dice: random.Random) -> None:
-        self.network, self.folder, self.dice = network, folder, dice
+    def __init__(
+        self, job: list[str], network: Network, folder: Path, shards: int, dice: random.Random
+    ) -> None:
+        self.job, self.network, self.folder, self.dice = job, network, folder, dice
         self.servers = SERVERS[:shards]
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.repairs: list[tuple[float, Callable[[], object]]] = []
@@ -41,7 +69,7 @@ class Trial:
 
     def start(self, host: str) -> None:
         if host in self.servers:
-            command = ["server", *JOB, f"--out={self.folder / host}", "--listen=0.0.0.0:7070"]
+            command = ["server", *self.job, f"--out={self.folder / host}", "--listen=0.0.0.0:7070"]
             command += [f"--shard={self.servers.index(host)}", "--lease=1", "--linger=0"]
             command += ["--peers=" + ",".join(f"{server}:7070" for server in self.servers)]
         else:
@@ -120,6 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--tables", action="store_true", help="a job with admission and eviction")
     parser.add_argument("--write", action="store_true", help="update docs/fault-tolerance.md")
     args = parser.parse_args()
     isolate()
@@ -130,10 +159,12 @@ def main() -> None:
         folder = Path(name)
         run(f"mount -t tmpfs tmpfs {folder}")
         run("ip link set lo up")
+        job = write_table_job(folder) if args.tables else DENSE_JOB
+        job = [*job, "--set=checkpoint={every_seconds: 0.2}"]
         subprocess.run(
-            [BINARY, "train", *JOB, f"--out={folder}/baseline", "--device=cpu"], check=True
+            [BINARY, "train", *job, f"--out={folder}/baseline", "--device=cpu"], check=True
         )
-        expected = (folder / "baseline/model.safetensors").read_bytes()
+        expected = models_of(folder / "baseline")
         network = Network(folder)
         for host in SERVERS + WORKERS:
             network.add(host)
@@ -141,7 +172,7 @@ def main() -> None:
             limit = min(args.faults, faults.total() + 34)
             deadline = time.monotonic() + 600
             with contextlib.closing(
-                Trial(network, folder / str(runs), 1 + runs % 3, dice)
+                Trial(job, network, folder / str(runs), 1 + runs % 3, dice)
             ) as trial:
                 time.sleep(1)
                 while not trial.tend():
@@ -150,7 +181,7 @@ def main() -> None:
                     if faults.total() < limit and (fault := trial.strike()):
                         faults[fault] += 1
                     time.sleep(dice.uniform(0, 1.5))
-                differences += (trial.folder / "server0/model.safetensors").read_bytes() != expected
+                differences += models_of(trial.folder / "server0") != expected
             runs += 1
             print(f"{runs} runs, {faults.total()} faults, {differences} differ", file=sys.stderr)
         run(f"umount --lazy {folder}")
@@ -159,7 +190,7 @@ def main() -> None:
     text += f" On {hardware()}.\n"
     print(text)
     if args.write:
-        write_section("fault-tolerance.md", "faults", text)
+        write_section("fault-tolerance.md", "table_faults" if args.tables else "faults", text)
     sys.exit(differences > 0)
 
 

@@ -62,6 +62,16 @@ class Job:
         place = ["--listen=127.0.0.1:0", f"--address-file={self._address}"]
         return self._serve([], self.out, *place, *flags, encrypted=encrypted)
 
+    def servers(self, count: int, *flags: str) -> list[Process]:
+        """On fixed ports, so the network must be the benchmark's own. Shard 0 gets the flags."""
+        peers = [f"127.0.0.1:{7070 + shard}" for shard in range(count)]
+        self._address.write_text(peers[0])
+        place = f"--peers={','.join(peers)}"
+        return [self._serve([], self.out, place, "--shard=0", *flags)] + [
+            self._serve([], self.out.with_name(f"shard{shard}"), place, f"--shard={shard}")
+            for shard in range(1, count)
+        ]
+
     def servers_on(self, network: Network, hosts: list[str], *flags: str) -> Process:
         """Returns shard 0, which alone gets the flags. The network is the benchmark's own."""
         peers = [f"{host}:7070" for host in hosts]
