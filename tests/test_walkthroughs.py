@@ -1,7 +1,8 @@
-"""The jobs of docs/walkthroughs.md, run as they stand there."""
+"""The jobs of docs/walkthroughs.md and docs/tables.md, run as they stand there."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -26,10 +27,14 @@ def walk(folder, title):
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", section, re.DOTALL))
     (folder / "prepare.py").write_text(blocks["python"])
     (folder / "job.yaml").write_text(blocks["yaml"])
+    return run(folder, blocks["sh"])
+
+
+def run(folder, script):
     path = f"{Path(BINARY).parent}:{Path(sys.executable).parent}:{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "PATH": path, "PYTHONPATH": f"{ROOT}:{ROOT}/python"}
     result = subprocess.run(
-        ["bash", "-ec", blocks["sh"]],
+        ["bash", "-ec", script],
         cwd=folder,
         env=environment,
         capture_output=True,
@@ -84,3 +89,14 @@ def test_sparse_logistic_regression(tmp_path):
     assert summary(tmp_path / "runs/lines")["validation_accuracy"] > 0.9
     labels = [line.split()[0] for line in (tmp_path / "lines.svm").read_text().splitlines()]
     assert np.mean(np.array(lines[-len(labels) :]) == labels) > 0.95
+
+
+def test_movielens(tmp_path):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL))
+    for name in ("prepare.py", "job.yaml", "train.py"):
+        shutil.copy(ROOT / "examples/movielens" / name, tmp_path)
+    run(tmp_path, blocks["sh"])
+    for name in ("movielens-native", "movielens"):
+        assert summary(tmp_path / "runs" / name)["validation_auc"] > 0.775
+    (tmp_path / "serve.py").write_text(blocks["python"])
+    assert len(re.findall(r"\d\.\d+", "".join(run(tmp_path, "python serve.py")))) == 16

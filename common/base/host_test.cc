@@ -35,5 +35,16 @@ TEST(HostTest, FollowsTheAffinity) {
   EXPECT_EQ(UsableCpus(), 1);
 }
 
+TEST(HostTest, TakesTheTightestLimitOnMemory) {
+  const std::filesystem::path root = TestFolder();
+  WriteTestFile(root / "proc/self/cgroup", "0::/pods/one\n4:memory:/job\n");
+  WriteTestFile(root / "sys/fs/cgroup/pods/one/memory.max", "max\n");
+  EXPECT_GT(UsableMemory(root), 5000);
+  WriteTestFile(root / "sys/fs/cgroup/pods/memory.max", "5000\n");
+  EXPECT_EQ(UsableMemory(root), 5000);
+  WriteTestFile(root / "sys/fs/cgroup/memory/job/memory.limit_in_bytes", "4000\n");
+  EXPECT_EQ(UsableMemory(root), 4000);
+}
+
 }  // namespace
 }  // namespace accrual
