@@ -16,6 +16,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
+from bench.click_model import DIM, FIELDS, INIT, LR, WARMUP_STEPS, make_mlp
 from torch import Tensor, nn
 from torch.distributed import rpc
 from torch.distributed.nn.api.remote_module import RemoteModule
@@ -25,7 +26,6 @@ from torch.nn.functional import binary_cross_entropy_with_logits as click_loss
 from torch.nn.parallel import DistributedDataParallel
 
 from bench import click_model
-from bench.click_model import DIM, FIELDS, INIT, LR, WARMUP_STEPS, make_mlp
 from bench.common import keep_freed_memory
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -135,7 +135,9 @@ def train(rank: int, args: argparse.Namespace) -> None:
     losses = [step(*batch).item() for batch in batches[WARMUP_STEPS:]]
     speed = args.steps * args.batch * args.workers / (time.monotonic() - start)
     if rank == 0:
-        print(json.dumps({"examples_per_second": speed, "last_loss": statistics.mean(losses[-20:])}))
+        print(
+            json.dumps({"examples_per_second": speed, "last_loss": statistics.mean(losses[-20:])})
+        )
 
 
 def run(rank: int, args: argparse.Namespace, folder: str) -> None:

@@ -17,10 +17,20 @@ import pyarrow
 import pyarrow.parquet
 import torch
 import yaml
+from bench.click_model import DIM, FIELDS, LR
 
 from bench import click_model
-from bench.click_model import DIM, FIELDS, LR
-from bench.common import BINARY, ROOT, Table, in_turns, median, ratios, read_metrics, run_parts, spread
+from bench.common import (
+    BINARY,
+    ROOT,
+    Table,
+    in_turns,
+    median,
+    ratios,
+    read_metrics,
+    run_parts,
+    spread,
+)
 from bench.network import isolate, isolated
 from bench.processes import Process, job, memory_mb, peak_mb, wait_for
 
@@ -38,7 +48,9 @@ def install_torchrec() -> None:
     subprocess.run(list(map(str, venv)), check=True)
     install = [str(PEER_PYTHON), "-m", "pip", "install", "--quiet"]
     subprocess.run([*install, "--no-deps", "torchrec==1.8.0", "fbgemm-gpu-cpu==1.8.0"], check=True)
-    subprocess.run([*install, "iopath", "pyre-extensions", "tensordict", "torchmetrics"], check=True)
+    subprocess.run(
+        [*install, "iopath", "pyre-extensions", "tensordict", "torchmetrics"], check=True
+    )
     (PEER_PYTHON.parents[1] / "complete").touch()
 
 
@@ -46,14 +58,21 @@ def write_job(folder: Path, ids: Any, labels: Any, rule: str, **data: object) ->
     """The click model on these rows, with a column for each field."""
     folder.mkdir(exist_ok=True)
     columns = {f"field{i}": ids[:, i] for i in range(FIELDS)}
-    pyarrow.parquet.write_table(pyarrow.table({**columns, "click": labels}), folder / "clicks.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table({**columns, "click": labels}), folder / "clicks.parquet"
+    )
     layers: list[object] = [{"embedding": {"name": "ids", "dim": DIM}}]
     for width in (128, 64):
         layers += [{"linear": {"out_features": width}}, "relu"]
     settings = {
         "model": {"layers": [*layers, {"linear": {"out_features": 1}}]},
         "loss": "bce_with_logits",
-        "data": {"train": {"path": "clicks.parquet"}, "label": "click", "categorical": list(columns), **data},
+        "data": {
+            "train": {"path": "clicks.parquet"},
+            "label": "click",
+            "categorical": list(columns),
+            **data,
+        },
         "training": {"slots": WORKERS, "batch_size": BATCH},
         "optimizer": {"type": "adagrad", "lr": LR},
         "tables": {"ids": {"optimizer": {"type": rule, "lr": LR}}},
@@ -79,12 +98,16 @@ def clicks(runs: int) -> Table:
     ids, labels = (torch.cat(part).numpy() for part in zip(*batches, strict=True))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        path = write_job(folder, ids, labels, "adagrad", shuffle=False, partition="disjoint_contiguous")
+        path = write_job(
+            folder, ids, labels, "adagrad", shuffle=False, partition="disjoint_contiguous"
+        )
         train = [BINARY, "train", f"--workers={WORKERS}", f"--out={folder}/out", "--overwrite"]
 
         def native(*flags: str) -> float:
             subprocess.run([*train, "--device=cpu", *flags, path], check=True, capture_output=True)
-            return float(json.loads((folder / "out/summary.json").read_text())["examples_per_second"])
+            return float(
+                json.loads((folder / "out/summary.json").read_text())["examples_per_second"]
+            )
 
         script = [*train, "--insecure", "--", sys.executable, "-m", "bench.click_script", *size]
         torchrec, rpc, *ours = in_turns(
@@ -96,7 +119,10 @@ def clicks(runs: int) -> Table:
             lambda: printed_speed(*script),
         )
     rows = [["", "examples/s", "÷ TorchRec", "÷ the RPC server"]]
-    rows += [["TorchRec", median(torchrec, ",.0f"), "", ""], ["PyTorch's RPC server", median(rpc, ",.0f"), "", ""]]
+    rows += [
+        ["TorchRec", median(torchrec, ",.0f"), "", ""],
+        ["PyTorch's RPC server", median(rpc, ",.0f"), "", ""],
+    ]
     for title, speeds in zip(["native", "native, with TLS", "Python"], ours, strict=True):
         over_peers = [spread(ratios(speeds, peer), ".2f") for peer in (torchrec, rpc)]
         rows.append([f"Accrual, {title}", median(speeds, ",.0f"), *over_peers])
@@ -168,13 +194,39 @@ def table_size(runs: int) -> Table:
             examples = rounds * WORKERS * BATCH
             ids = np.stack([dice.permutation(examples) for _ in range(FIELDS)]).T
             labels = dice.integers(2, size=examples)
-            jobs.append((write_job(Path(name, str(rounds)), ids, labels, "rowwise_adagrad"), examples))
+            jobs.append(
+                (write_job(Path(name, str(rounds)), ids, labels, "rowwise_adagrad"), examples)
+            )
         small, large = in_turns(runs, lambda: run_at_size(*jobs[0]), lambda: run_at_size(*jobs[1]))
     slowdown = ratios([run.round_ms for run in large], [run.round_ms for run in small])
-    rows = [["rows", "a round, ms", "÷ the smaller", "bytes a row", "a base adds to memory", "and takes, s", "a delta ÷ its rows"]]
-    for (_, examples), results, ratio in zip(jobs, (small, large), ("", spread(slowdown, ".2f")), strict=True):
-        time_ms, size, extra, seconds, delta = (list(values) for values in zip(*results, strict=True))
-        rows.append([f"{examples * FIELDS:,}", median(time_ms, ".1f"), ratio, median(size, ".1f"), f"{median(extra, '.1f')}%", median(seconds, ".0f"), median(delta, ".2f")])
+    rows = [
+        [
+            "rows",
+            "a round, ms",
+            "÷ the smaller",
+            "bytes a row",
+            "a base adds to memory",
+            "and takes, s",
+            "a delta ÷ its rows",
+        ]
+    ]
+    for (_, examples), results, ratio in zip(
+        jobs, (small, large), ("", spread(slowdown, ".2f")), strict=True
+    ):
+        time_ms, size, extra, seconds, delta = (
+            list(values) for values in zip(*results, strict=True)
+        )
+        rows.append(
+            [
+                f"{examples * FIELDS:,}",
+                median(time_ms, ".1f"),
+                ratio,
+                median(size, ".1f"),
+                f"{median(extra, '.1f')}%",
+                median(seconds, ".0f"),
+                median(delta, ".2f"),
+            ]
+        )
     return rows
 
 

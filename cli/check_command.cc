@@ -6,6 +6,7 @@
 #include "cli/command.h"
 #include "cli/flags/device_flags.h"
 #include "cli/flags/job_flags.h"
+#include "cli/flags/starting_point.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/columns.h"
@@ -14,7 +15,6 @@
 #include "data/faults.h"
 #include "data/job_data.h"
 #include "data/reading.h"
-#include "model/initial_weights.h"
 #include "server/schedule/plan.h"
 
 namespace accrual {
@@ -135,8 +135,7 @@ absl::Status Run(const Flags& flags) {
   const absl::StatusOr<JobData> loaded =
       LoadJobData(job, checked.graph, flags.data_root, {.make_graph = make_graph});
   absl::Status faults = loaded.status();
-  if (!checked.graph.nodes().empty())
-    AddFault(InitialWeights(checked.file, checked.graph).status(), faults);
+  if (!checked.graph.nodes().empty()) AddFault(InitialModel(checked).status(), faults);
   if (!faults.ok()) return Report(faults);
   const JobData& data = *loaded;
   RETURN_IF_ERROR(DecodeImages(data.train));

@@ -27,7 +27,6 @@
 #include "launcher/console.h"
 #include "launcher/signals.h"
 #include "launcher/supervisor.h"
-#include "model/initial_weights.h"
 #include "server/event.h"
 #include "server/leader/leader.h"
 #include "server/leader/script_waiter.h"
@@ -256,13 +255,13 @@ std::string ShowJob(const Server& server, const CheckedJob& job) {
 }
 
 // See LeaderOptions::make_model.
-absl::StatusOr<std::pair<v1::Graph, HostBuffer>> MakeModel(const Server& server, CheckedJob& job,
+absl::StatusOr<std::pair<v1::Graph, Checkpoint>> MakeModel(const Server& server, CheckedJob& job,
                                                            const v1::Preprocessing& columns) {
   RETURN_IF_ERROR(FollowColumns(columns, job));
-  ASSIGN_OR_RETURN(HostBuffer weights, InitialWeights(job.file, job.graph));
+  ASSIGN_OR_RETURN(Checkpoint initial, InitialModel(job));
   spdlog::info("{}", ShowJob(server, job));
   WarnOfUnevenShards(job, server.flags.shards());
-  return std::pair(job.graph, std::move(weights));
+  return std::pair(job.graph, std::move(initial));
 }
 
 // With `earlier` events, it is listening already.

@@ -60,6 +60,12 @@ absl::Status ApplyInit(const v1::Job& job, const v1::Graph& graph, const std::ve
 
 }  // namespace
 
+absl::StatusOr<std::vector<bool>> SkippedByInit(const JobFile& file, v1::Graph graph) {
+  for (const v1::Table& table : graph.tables()) graph.add_parameters()->set_name(table.name());
+  return Annotate(PickTensors(graph, file.job.model().init_except()),
+                  file.locations.Describe("model.init_except"));
+}
+
 absl::StatusOr<HostBuffer> InitialWeights(const JobFile& file, const v1::Graph& graph,
                                           OnnxReading reading) {
   const v1::Job& job = file.job;
@@ -68,9 +74,7 @@ absl::StatusOr<HostBuffer> InitialWeights(const JobFile& file, const v1::Graph& 
                                                       file.locations.Describe("model.onnx"))
                                            : Draw(job.seed(), graph));
   if (!job.model().has_init()) return weights;
-  ASSIGN_OR_RETURN(const std::vector<bool> skipped,
-                   Annotate(PickTensors(graph, job.model().init_except()),
-                            file.locations.Describe("model.init_except")));
+  ASSIGN_OR_RETURN(const std::vector<bool> skipped, SkippedByInit(file, graph));
   RETURN_IF_ERROR(
       Annotate(ApplyInit(job, graph, skipped, weights), file.locations.Describe("model.init")));
   return weights;

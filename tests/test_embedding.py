@@ -54,7 +54,10 @@ class RowwiseAdagrad(torch.optim.Optimizer):
 
 RULES = {
     "sgd": (torch.optim.SGD, {"lr": 2.0}),
-    "adagrad": (torch.optim.Adagrad, {"lr": 0.1, "lr_decay": 0.1, "initial_accumulator_value": 1e-3}),
+    "adagrad": (
+        torch.optim.Adagrad,
+        {"lr": 0.1, "lr_decay": 0.1, "initial_accumulator_value": 1e-3},
+    ),
     "rowwise_adagrad": (RowwiseAdagrad, {"lr": 0.1}),
     "sparse_adam": (torch.optim.SparseAdam, {"lr": 0.02, "betas": [0.8, 0.9], "eps": 1e-5}),
 }
@@ -219,7 +222,9 @@ def test_a_job_stops_with_a_checkpoint_when_its_tables_outgrow_their_memory(tmp_
     out = tmp_path / "out"
     for _ in range(2):
         log = accrual("train", job, "--out", out, *wide, "--table-memory", "2M", code=1).stderr
-        assert re.search(r"--table-memory of 2,097,152 bytes; the largest is ids.*more servers", log)
+        assert re.search(
+            r"--table-memory of 2,097,152 bytes; the largest is ids.*more servers", log
+        )
     assert 0 < summary(out)["updates"] < 16
     stopped = summary(out)["updates"]
     log = accrual("train", job, "--out", out, *wide).stderr
@@ -254,7 +259,12 @@ def test_a_new_run_starts_from_another_ones_rows(tmp_path):
         for column in COLUMNS:
             torch.testing.assert_close(read_table(out, column), read_table(first, column))
 
-    flags = [*longer, *sets("data.categorical=[user]", "data.ignore=[item]"), "--resume-from", first]
+    flags = [
+        *longer,
+        *sets("data.categorical=[user]", "data.ignore=[item]"),
+        "--resume-from",
+        first,
+    ]
     accrual("train", job, "--out", tmp_path / "fewer", *flags, code=2)
 
 
@@ -272,7 +282,9 @@ def test_overwriting_removes_only_the_runs_own_tables(tmp_path):
 
 
 def test_the_status_and_the_metrics_count_the_rows(tmp_path, cluster):
-    job = cluster(click_job(tmp_path / "job", tables={"ids": {}}), 2, *sets("training.epochs=99999"))
+    job = cluster(
+        click_job(tmp_path / "job", tables={"ids": {}}), 2, *sets("training.epochs=99999")
+    )
     job.serve(0, "--monitor", "127.0.0.1:0")
     job.serve(1)
     monitor = job.leader.expect(r"monitor on (\S+)")[1]

@@ -92,7 +92,9 @@ def test_sparse_logistic_regression(tmp_path):
 
 
 def test_movielens(tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL))
+    blocks = dict(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL)
+    )
     for name in ("prepare.py", "job.yaml", "train.py"):
         shutil.copy(ROOT / "examples/movielens" / name, tmp_path)
     run(tmp_path, blocks["sh"])

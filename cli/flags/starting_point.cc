@@ -10,6 +10,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/columns.h"
+#include "common/job/tables.h"
 #include "model/initial_weights.h"
 #include "model/job_graph.h"
 #include "server/checkpoint/constants.h"
@@ -17,6 +18,7 @@
 #include "server/leader/run_start.h"
 #include "server/output/model_info.h"
 #include "server/output/run_folder.h"
+#include "server/output/table_files.h"
 
 namespace accrual {
 namespace {
@@ -147,7 +149,43 @@ absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& o
   return other;
 }
 
+// The tables beside the file of `model.init`.
+absl::StatusOr<RowBlocks> InitialRows(const CheckedJob& job) {
+  const v1::Graph& graph = job.graph;
+  const v1::Model& model = job.file.job.model();
+  if (graph.tables().empty() || !model.has_init()) return RowBlocks();
+  // All are of one layer.
+  ASSIGN_OR_RETURN(const std::vector<bool> skipped, SkippedByInit(job.file, graph));
+  if (skipped.back()) return RowBlocks();
+  ASSIGN_OR_RETURN(const auto path, ExpandPath(model.init(), job.file.job.folder()));
+  const absl::StatusOr<RowSet> tables =
+      ReadTables(*OpenDisk(path.parent_path()), graph, path.filename().string());
+  if (!tables.ok()) {
+    return BadInput(job.file.locations.Describe("model.init"), ": ", tables.status().message(),
+                    ". To start with empty tables, name ", graph.tables(0).name(),
+                    " in model.init_except");
+  }
+  RowBlocks blocks;
+  for (int i = 0; i < graph.tables_size(); ++i) {
+    if (const auto found = tables->find(i); found != tables->end()) {
+      const RowList& rows = found->second;
+      AppendStartRows(i, graph.tables(i).dim(), rows.ids, rows.values.data(), blocks);
+    } else {
+      spdlog::warn("model.init has no rows of {}, which starts empty",
+                   DescribeTable(graph.tables(i)));
+    }
+  }
+  return blocks;
+}
+
 }  // namespace
+
+absl::StatusOr<Checkpoint> InitialModel(const CheckedJob& job) {
+  ASSIGN_OR_RETURN(HostBuffer weights, InitialWeights(job.file, job.graph));
+  Checkpoint initial = FromWeights(std::move(weights));
+  ASSIGN_OR_RETURN(initial.rows, InitialRows(job));
+  return initial;
+}
 
 absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,
                                                 int default_slots, CheckedJob& job) {
@@ -172,8 +210,8 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
     return StartingPoint{.origin = Checkpoint{}};
   RETURN_IF_ERROR(
       ReadAnyOnnx(job, [](OnnxReading reading) { return reading == OnnxReading::kStrict; }));
-  ASSIGN_OR_RETURN(HostBuffer weights, InitialWeights(job.file, job.graph));
-  return StartingPoint{.origin = FromWeights(std::move(weights))};
+  ASSIGN_OR_RETURN(Checkpoint initial, InitialModel(job));
+  return StartingPoint{.origin = std::move(initial)};
 }
 
 }  // namespace accrual

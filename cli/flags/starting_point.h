@@ -23,4 +23,7 @@ struct StartingPoint {
 absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,
                                                 int default_slots, CheckedJob& job);
 
+// The weights and rows that a new run starts from, unless it resumes from another.
+absl::StatusOr<Checkpoint> InitialModel(const CheckedJob& job);
+
 }  // namespace accrual

@@ -26,6 +26,8 @@ users = {row[0]: row for row in rows_of("user")}
 items = {item: [item, year, genres] for item, _, year, genres in rows_of("item")}
 with args.csv.open("w", encoding="utf-8", newline="") as file:
     table = csv.writer(file)
-    table.writerow(["user", "age", "gender", "occupation", "zip", "item", "year", "genres", "click"])
+    table.writerow(
+        ["user", "age", "gender", "occupation", "zip", "item", "year", "genres", "click"]
+    )
     for user, item, rating, _ in rows_of("inter"):
         table.writerow([*users[user], *items[item], int(float(rating) >= 4)])

@@ -209,9 +209,7 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
   } else if (IsExternal(job_)) {
     constants = CarryOver(std::exchange(options_.start_constants, {}).view, source, graph_);
   } else if (source.buffers.empty()) {
-    ASSIGN_OR_RETURN(auto model, options_.make_model(first.preprocessing()));
-    graph_ = std::move(model.first);
-    source = FromWeights(std::move(model.second));
+    ASSIGN_OR_RETURN(std::tie(graph_, source), options_.make_model(first.preprocessing()));
   }
   if (source.manifest.has_job()) {
     RETURN_IF_ERROR(CheckSameTables(source.manifest.graph(), graph_));

@@ -36,8 +36,8 @@ struct LeaderOptions {
   bool finished = false;
 
   // For a new run of a job that FollowsColumns, once the first worker has read them: the graph, and
-  // the initial weights.
-  std::function<absl::StatusOr<std::pair<v1::Graph, HostBuffer>>(const v1::Preprocessing&)>
+  // what to start from.
+  std::function<absl::StatusOr<std::pair<v1::Graph, Checkpoint>>(const v1::Preprocessing&)>
       make_model = {};
 
   // Called once the run is on disk, and work is handed out.
