@@ -46,7 +46,7 @@ def click_job(folder, rows=960, **changes):
             "validation_split": 0.2,
         },
         "training": {"epochs": 2, "slots": 3, "batch_size": 16},
-        "optimizer": {"type": "adagrad", "lr": 0.1, "clip_norm": 0.3},
+        "optimizer": {"type": "adagrad", "lr": 0.1, "clip_norm": 0.15},
         "tables": {"ids": {"min_count": 2, "evict_after_rounds": 5}},
     }
     return save_job(folder, job | changes)

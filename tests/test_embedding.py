@@ -71,7 +71,7 @@ def test_bsp_is_one_pytorch_process_with_sparse_gradients(tmp_path, rule, decay)
     own = {"type": rule, "weight_decay": decay, **settings}
     job = click_job(
         tmp_path / "job",
-        optimizer={"type": "sgd", "lr": 0.3, "clip_norm": 0.3},
+        optimizer={"type": "sgd", "lr": 0.3, "clip_norm": 0.15},
         tables={"ids": {"optimizer": own}},
     )
     plain = sets("data.validation_split=null", "data.shuffle=false")
@@ -94,7 +94,7 @@ def test_bsp_is_one_pytorch_process_with_sparse_gradients(tmp_path, rule, decay)
         for table in model.tables:
             table.weight.grad = table.weight.grad.coalesce()
         values = [p.grad._values() if p.grad.is_sparse else p.grad for p in model.parameters()]
-        factor = min(1, 0.3 / (float(torch.cat([v.flatten() for v in values]).norm()) + 1e-6))
+        factor = min(1, 0.15 / (float(torch.cat([v.flatten() for v in values]).norm()) + 1e-6))
         clipped += factor < 1
         for gradient in values:
             gradient *= factor
@@ -177,7 +177,7 @@ def test_a_gpu_worker_trains_the_same_model(tmp_path):
     train(job, tmp_path / "one", "--workers", 1, "--device", "cuda", env=machine())
     expected, actual = Model(tmp_path / "cpu").state_dict(), Model(tmp_path / "one").state_dict()
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
-    train(job, tmp_path / "team", "--workers", 1, "--device", "cuda:0,1", env=machine(devices=2))
+    train(job, tmp_path / "team", "--workers", 1, "--device", "cuda:0,1", env=machine(gpus=2))
     assert results(tmp_path / "team") == results(tmp_path / "one")
     flags = ["--device", "cuda", *sets("training.precision=bf16")]
     narrow = train(job, tmp_path / "bf16", *flags, env=machine())
