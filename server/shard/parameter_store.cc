@@ -258,11 +258,17 @@ std::vector<RowStep> ParameterStore::RowSteps(const Contribution& contribution, 
   std::vector<RowStep> steps;
   for (int index = 0; index < graph_.tables_size(); ++index) {
     const v1::Table& table = graph_.tables(index);
-    const v1::RowOptimizer& settings = table.settings().optimizer();
+    v1::RowOptimizer settings = table.settings().optimizer();
     const double part = PartOfRound(contribution, examples);
     const bool scheduled = table.has_group() && table.group() < std::ssize(contribution.rates);
     const double factor =
         ScheduleFactor(examples) * part * (scheduled ? LrFactorOf(contribution, table.group()) : 1);
+    // A scheduler cycles its group's first beta, and not one that the table has of its own.
+    if (scheduled && contribution.rates[table.group()].has_momentum() &&
+        !settings.betas().empty() &&
+        std::ranges::equal(settings.betas(), groups_[table.group()].betas())) {
+      settings.set_betas(0, contribution.rates[table.group()].momentum());
+    }
     // As in StepFor, Adagrad counts by the round.
     const bool by_round =
         CorrectsStaleness(plan_.job()) && settings.type() != v1::RowOptimizer::SPARSE_ADAM;
