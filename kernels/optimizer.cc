@@ -105,6 +105,8 @@ std::vector<Segment> MakeSegments(const v1::Optimizer& settings, const v1::Graph
                         matrix ? parameter.shape(0) : 0, matrix ? parameter.shape(1) : 0, role,
                         group});
   }
+  // A model may have nothing but tables.
+  if (segments.empty()) segments.push_back({.end = size, .role = Segment::Role::kFrozen});
   return segments;
 }
 

@@ -5,6 +5,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/job/job.h"
 
 namespace accrual {
 namespace {
@@ -64,7 +65,7 @@ void Override(const v1::RowOptimizer& given, v1::RowOptimizer& rule) {
 
 absl::Status Resolve(const v1::Job& job, v1::Table& table) {
   v1::TableSettings& settings = *table.mutable_settings();
-  v1::RowOptimizer rule = NearestTo(job.optimizer());
+  v1::RowOptimizer rule = NearestTo(GroupsOf(job)[table.group()]);
   Override(settings.optimizer(), rule);
   for (const v1::TableSettings& given : job.tables()) {
     if (given.name() != table.name()) continue;

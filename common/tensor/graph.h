@@ -56,7 +56,8 @@ inline std::vector<std::pair<int64_t, int64_t>> TrainedRanges(const v1::Graph& g
 inline int64_t StatisticsCount(const v1::Graph& graph) {
   const auto weight =
       std::ranges::find(graph.parameters(), v1::Parameter::WEIGHT, &v1::Parameter::kind);
-  return weight != graph.parameters().end() ? weight->offset() : 0;
+  if (weight != graph.parameters().end()) return weight->offset();
+  return graph.parameters().empty() ? 0 : graph.size();
 }
 
 // Gives `tensor` the next `count` elements of the flat buffer.

@@ -19,6 +19,8 @@
 namespace accrual {
 namespace {
 
+// Of a model that has only tables, whose rounds are those of a flat buffer all the same.
+constexpr int64_t kLeastSize = 64;
 constexpr size_t kMaxDifferencesShown = 5;
 // A status must fit into gRPC's headers.
 constexpr size_t kMaxShownBytes = 200;
@@ -79,7 +81,7 @@ Tensors TensorsOf(const v1::Graph& graph) {
   return tensors;
 }
 
-absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const v1::Job& job) {
+absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const Tables& tables, const v1::Job& job) {
   v1::Graph graph;
   const int groups = job.script().groups_size();
   for (const v1::Parameter& tensor : tensors) {
@@ -120,8 +122,18 @@ absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const v1::Job& job) {
       return TooLarge();
     tensor.set_offset(std::exchange(offset, offset + static_cast<int64_t>(bytes)));
   }
-  if (std::ranges::none_of(graph.parameters(), IsTrained))
+  *graph.mutable_tables() = tables;
+  std::sort(graph.mutable_tables()->pointer_begin(), graph.mutable_tables()->pointer_end(),
+            [](const v1::Table* a, const v1::Table* b) { return a->name() < b->name(); });
+  for (double left = static_cast<double>(room - graph.size()); const v1::Table& table : tables) {
+    if (!table.has_tensor()) continue;
+    RETURN_IF_ERROR(CheckTensor(table.tensor(), names));
+    left -= StoredCount(table.tensor());
+    if (left < 0) return TooLarge();
+  }
+  if (tables.empty() && std::ranges::none_of(graph.parameters(), IsTrained))
     return BadInput("its model has nothing to train; let a parameter require a gradient");
+  if (graph.size() == 0) graph.set_size(kLeastSize);
   return graph;
 }
 

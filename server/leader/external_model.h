@@ -9,6 +9,7 @@
 namespace accrual {
 
 using Tensors = google::protobuf::RepeatedPtrField<v1::Parameter>;
+using Tables = google::protobuf::RepeatedPtrField<v1::Table>;
 
 // Those of the flat buffer, and the constants.
 Tensors TensorsOf(const v1::Graph& graph);
@@ -17,8 +18,9 @@ Tensors TensorsOf(const v1::Graph& graph);
 double StoredCount(const v1::Parameter& tensor);
 
 // Places a worker's tensors in a flat buffer, or among the constants if they have a content. The
-// result does not depend on their order.
-absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const v1::Job& job);
+// result does not depend on their order, nor on that of the tables, whose tensors are not among
+// them.
+absl::StatusOr<v1::Graph> LayOut(const Tensors& tensors, const Tables& tables, const v1::Job& job);
 
 // Both graphs are from LayOut, and may differ in what they keep as constants. The error lists the
 // differences.

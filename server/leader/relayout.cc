@@ -59,7 +59,8 @@ absl::Status MoveIntoBuffer(const std::set<std::string>& names, std::string_view
   for (v1::Parameter& tensor : tensors) {
     if (names.contains(tensor.name())) tensor.clear_content();
   }
-  ASSIGN_OR_RETURN(v1::Graph graph, LayOut(tensors, whole.manifest.job()));
+  ASSIGN_OR_RETURN(v1::Graph graph,
+                   LayOut(tensors, whole.manifest.graph().tables(), whole.manifest.job()));
   const std::map<std::string, v1::Parameter> before = ByName(whole.manifest.graph());
   for (v1::Parameter& constant : *graph.mutable_constants()) constant = before.at(constant.name());
   MoveBuffers(constants, graph, whole);

@@ -16,6 +16,7 @@
 #include "common/tensor/safetensors.h"
 #include "server/checkpoint/constants.h"
 #include "server/leader/external_model.h"
+#include "server/leader/external_tables.h"
 #include "server/leader/join_checks.h"
 #include "server/schedule/shard_layout.h"
 
@@ -55,7 +56,7 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
   if (context_.start_from && peer.run != 0) return LostState();
   if (message.has_ready()) RETURN_IF_ERROR(OnReady(id, peer, message.ready()));
   if (!message.constants().empty()) {
-    const size_t size = peer.asked ? ConstantsSize(peer.graph) : 0;
+    const size_t size = peer.asked ? ConstantsSize(peer.graph) + InitialRowsSize(peer.graph) : 0;
     if (peer.initial_constants.size() + message.constants().size() > size)
       return Violation("it sent constants that it was not asked for");
     peer.initial_constants.reserve(size);
@@ -65,6 +66,8 @@ absl::Status WorkerSessions::OnMessage(WorkerId id, event::Received& received) {
   if (message.has_trailer() && peer.asked) {
     if (!HoldsConstants(peer.initial_constants, peer.graph))
       return Violation("its constants do not have the hashes that it gave");
+    RETURN_IF_ERROR(CheckInitialRows(
+        std::string_view(peer.initial_constants).substr(ConstantsSize(peer.graph)), peer.graph));
     if (!received.contribution) return Violation("it was asked for its weights, and sent none");
     if (!received.known_finite)
       return BadInput("its initial weights hold NaN or infinity; mend them");
@@ -101,23 +104,37 @@ absl::Status WorkerSessions::OnWrittenConstants(const v1::ClientMessage& message
 absl::Status WorkerSessions::OnReady(WorkerId id, WorkerTable::Peer& peer, const v1::Ready& ready) {
   if (peer.ready) return Violation("Ready came twice");
   RETURN_IF_ERROR(CheckReady(context_.job, ready));
-  if (IsExternal(context_.job)) {
-    ASSIGN_OR_RETURN(peer.graph, LayOut(ready.tensors(), context_.job));
-    // A run that goes on from another may train other parts of its model.
-    if (context_.start_from && context_.start_from->manifest.has_graph()) {
-      RETURN_IF_ERROR(CheckSameTensors(peer.graph, context_.start_from->manifest.graph(),
-                                       /*compare_frozen=*/false));
-    }
+  // Otherwise the run's own layout decides, which is known once the worker is to be seated.
+  if (IsExternal(context_.job) && context_.start_from) {
+    const v1::Manifest& other = context_.start_from->manifest;
+    RETURN_IF_ERROR(
+        LayOutModel(peer, ready, other.has_graph() ? &other.graph() : nullptr, /*same_run=*/false));
   }
   peer.ready = ready;
   return rounds_ != nullptr ? Seat(id, peer) : absl::OkStatus();
 }
 
-absl::Status WorkerSessions::Check(const WorkerTable::Peer& peer, RoundLoop& rounds) const {
+// A run that goes on from another may train other parts of its model, and by other rules.
+absl::Status WorkerSessions::LayOutModel(WorkerTable::Peer& peer, const v1::Ready& ready,
+                                         const v1::Graph* stored, bool same_run) {
+  ASSIGN_OR_RETURN(WorkerLayout layout, LayOutWorker(ready, context_.job, stored));
+  if (stored != nullptr) {
+    RETURN_IF_ERROR(CheckWorkerTables(layout.graph, *stored, /*compare_settings=*/same_run));
+    RETURN_IF_ERROR(CheckSameTensors(layout.graph, *stored, /*compare_frozen=*/same_run));
+  }
+  for (const std::string& note : layout.notes) {
+    if (logged_notes_.insert(note).second) spdlog::warn("{}", note);
+  }
+  peer.graph = std::move(layout.graph);
+  return absl::OkStatus();
+}
+
+absl::Status WorkerSessions::Check(WorkerTable::Peer& peer, RoundLoop& rounds) {
   if (peer.run != 0 && peer.run != rounds.run()) return LostState();
+  const v1::Ready ready = peer.ready.value_or(v1::Ready());
   if (IsExternal(context_.job))
-    RETURN_IF_ERROR(CheckSameTensors(peer.graph, context_.graph, /*compare_frozen=*/true));
-  return Admit(context_.job, peer.ready.value_or(v1::Ready()), rounds.writer().record());
+    RETURN_IF_ERROR(LayOutModel(peer, ready, &context_.graph, /*same_run=*/true));
+  return Admit(context_.job, ready, rounds.writer().record());
 }
 
 absl::Status WorkerSessions::Seat(WorkerId id, WorkerTable::Peer& peer) {

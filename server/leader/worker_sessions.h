@@ -5,6 +5,8 @@
 
 #include <memory>
 #include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
 #include "server/event.h"
@@ -56,7 +58,9 @@ class WorkerSessions {
 
  private:
   absl::Status OnReady(WorkerId id, WorkerTable::Peer& peer, const v1::Ready& ready);
-  absl::Status Check(const WorkerTable::Peer& peer, RoundLoop& rounds) const;
+  absl::Status LayOutModel(WorkerTable::Peer& peer, const v1::Ready& ready, const v1::Graph* stored,
+                           bool same_run);
+  absl::Status Check(WorkerTable::Peer& peer, RoundLoop& rounds);
   absl::Status Seat(WorkerId id, WorkerTable::Peer& peer);
   void SendConstants(const WorkerTable::Peer& peer) const;
   absl::Status OnWrittenConstants(const v1::ClientMessage& message);
@@ -66,6 +70,7 @@ class WorkerSessions {
 
   const Context context_;
   WorkerId next_id_ = 0;
+  std::set<std::string> logged_notes_;
   // These two are set while it is open.
   RoundLoop* rounds_ = nullptr;
   BufferPool staging_{0};
