@@ -1,7 +1,6 @@
 #include "agent/agent.h"
 
 #include <absl/strings/str_join.h>
-#include <malloc.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -34,8 +33,6 @@ class SessionRunner : public ScriptRunner {
   absl::Status Submit(std::vector<v1::Lease> leases,
                       const std::shared_ptr<ArrivingWeights>& weights) override {
     table_.OnLeases();
-    // The first rounds go through gRPC, whose memory shared buffers then make needless.
-    if (++submissions_ == 4) malloc_trim(0);
     return ScriptRunner::Submit(std::move(leases), weights);
   }
 
@@ -49,7 +46,6 @@ class SessionRunner : public ScriptRunner {
   }
 
   ScriptTable& table_;
-  int64_t submissions_ = 0;
 };
 
 class Agent : public Trainer, private ExternalModel {
@@ -61,10 +57,10 @@ class Agent : public Trainer, private ExternalModel {
     while (const std::optional<ScriptTable::Lanes> lanes = table_.AwaitLanes()) {
       lanes_ = *lanes;
       std::vector<std::string> names;
-      for (const v1::ToAgent::Join& join : table_.Joins()) {
+      table_.ForEachJoin([&](const v1::ToAgent::Join& join) {
         names.push_back(join.name());
         if (run_ == 0) run_ = join.run();
-      }
+      });
       const absl::Status status =
           RunClient({options_.server, options_.connect_timeout, options_.dial}, *this,
                     {.name = absl::StrJoin(names, ", "),
@@ -80,17 +76,15 @@ class Agent : public Trainer, private ExternalModel {
     if (!welcome.runs_scripts())
       return BadInput("the server is of an older release; upgrade servers and workers together");
     if (!move_to_.empty()) return absl::CancelledError();
-    const std::vector<v1::ToAgent::Join> joins = table_.Joins();
-    v1::Ready ready = joins.front().ready();
-    ready.set_lanes(static_cast<int>(joins.size()));
+    v1::Ready ready = table_.FirstJoin().ready();
+    ready.set_lanes(static_cast<int>(lanes_.scripts.size()));
     // A constant is sent for all lanes if any of them may lack it.
-    for (int i = 0; i < ready.tensors_size(); ++i) {
-      const auto differs = [&](const v1::ToAgent::Join& join) {
-        return join.ready().tensors(i).content().sha256() != ready.tensors(i).content().sha256();
-      };
-      if (std::ranges::any_of(joins, differs))
-        ready.mutable_tensors(i)->mutable_content()->clear_sha256();
-    }
+    table_.ForEachJoin([&](const v1::ToAgent::Join& join) {
+      for (int i = 0; i < ready.tensors_size(); ++i) {
+        if (join.ready().tensors(i).content().sha256() != ready.tensors(i).content().sha256())
+          ready.mutable_tensors(i)->mutable_content()->clear_sha256();
+      }
+    });
     if (ready.ByteSizeLong() <= kMaxReadyBytes) return ready;
     return BadInput("the model has too many tensors for one message; merge some");
   }
@@ -107,7 +101,7 @@ class Agent : public Trainer, private ExternalModel {
   v1::ScriptJob Introduce() override {
     model_file_.clear();
     for (Script* script : lanes_.scripts) script->SendLost();
-    return table_.Joins().front().script();
+    return table_.FirstJoin().script();
   }
 
   void OnWelcome(const v1::Welcome& welcome, bool shares_memory) override {
@@ -127,7 +121,7 @@ class Agent : public Trainer, private ExternalModel {
 
   // The same for scripts that the server would not tell apart.
   std::string HostSocketName() {
-    v1::ToAgent::Join join = table_.Joins().front();
+    v1::ToAgent::Join join = table_.FirstJoin();
     join.clear_name();
     join.clear_run();
     for (v1::Parameter& tensor : *join.mutable_ready()->mutable_tensors()) {
@@ -152,10 +146,7 @@ class Agent : public Trainer, private ExternalModel {
       if (message->has_answer()) return weights;
       send(std::move(*message->mutable_constants()));
     }
-    // So that Run sees why.
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any().wait(lock, lanes_.changed, [] { return false; });
+    table_.AwaitChange();  // So that Run sees why.
     return absl::CancelledError();
   }
 

@@ -30,31 +30,48 @@ LeaseSum::LeaseSum(v1::Lease lease, const Ranges& trained)
       missing_(parts()),
       sum_(parts()) {}
 
-std::optional<LeaseResult> LeaseSum::Add(int index, v1::ToAgent::Answer answer, HostBuffer gradient,
+std::optional<LeaseResult> LeaseSum::Add(int index, v1::ToAgent::Answer answer, Gradient gradient,
                                          bool announced, ThreadPool& threads) {
   v1::Trailer& trailer = *answer.mutable_trailer();
+  const bool trains = static_cast<bool>(gradient.dense);
   // The server multiplies what has left already, and so all of it.
   const auto finite = [&](int64_t begin, int64_t count) {
-    return AllFinite(gradient.data() + begin, count);
+    return AllFinite(gradient.dense.data() + begin, count);
   };
   const bool stands = announced && !answer.buckets_changed() &&
-                      ForEachPiece({{0, gradient.size()}}, threads, finite);
-  if (gradient && !stands) Scale(trailer, gradient, threads);
+                      ForEachPiece({{0, gradient.dense.size()}}, threads, finite);
+  if (trains && !stands) Scale(trailer, gradient.dense, threads);
+  CheckRows(trailer, gradient.rows);
 
   const std::lock_guard lock(mutex_);
-  const bool trains = static_cast<bool>(gradient);
   if (trains) {
-    sum_.Add(index, 1, std::move(gradient), [&](const HostBuffer& left, const HostBuffer& right) {
+    sum_.Add(index, 1, std::move(gradient), [&](Gradient& left, const Gradient& right) {
       const auto add = [&](int64_t begin, int64_t count) {
-        return AddFloats(left.data() + begin, 1, right.data() + begin, left.data() + begin, count);
+        float* sum = left.dense.data() + begin;
+        return AddFloats(sum, 1, right.dense.data() + begin, sum, count);
       };
-      if (!ForEachPiece({{0, left.size()}}, threads, add)) trailer.set_non_finite(true);
+      if (!ForEachPiece({{0, left.dense.size()}}, threads, add)) trailer.set_non_finite(true);
+      AddRows(left.rows, right.rows);
     });
   }
   trailers_[index] = std::move(trailer);
   if (--missing_ > 0) return std::nullopt;
-  return LeaseResult{Merged(), trains ? sum_.TakeSum() : HostBuffer(),
-                     std::move(*answer.mutable_outputs()), announced && !stands};
+  Gradient sum = trains ? sum_.TakeSum() : Gradient{};
+  return LeaseResult{Merged(), std::move(sum.dense), std::move(*answer.mutable_outputs()),
+                     announced && !stands, std::move(sum.rows)};
+}
+
+void LeaseSum::CheckRows(v1::Trailer& trailer, RowSet& rows) const {
+  const auto finite = [](const auto& entry) {
+    return AllFinite(entry.second.values.data(), entry.second.values.size());
+  };
+  if (std::ranges::all_of(rows, finite)) return;
+  rows.clear();
+  if (lease_.loss_scale() > 0) {
+    trailer.set_overflow(true);
+  } else {
+    trailer.set_non_finite(true);
+  }
 }
 
 void LeaseSum::Scale(v1::Trailer& trailer, const HostBuffer& gradient, ThreadPool& threads) const {

@@ -23,12 +23,17 @@ class LeaseSum {
   const v1::Lease& lease() const { return lease_; }
   int parts() const { return static_cast<int>(trailers_.size()); }
 
-  // `gradient` is empty unless the lease trains. If `announced`, buckets of it may have left.
-  // Returns the result with the last answer.
-  std::optional<LeaseResult> Add(int index, v1::ToAgent::Answer answer, HostBuffer gradient,
+  struct Gradient {
+    HostBuffer dense;  // Empty unless the lease trains.
+    RowSet rows = {};  // Already multiplied by the answer's factor.
+  };
+
+  // If `announced`, buckets of the gradient may have left. Returns the result with the last answer.
+  std::optional<LeaseResult> Add(int index, v1::ToAgent::Answer answer, Gradient gradient,
                                  bool announced, ThreadPool& threads);
 
  private:
+  void CheckRows(v1::Trailer& trailer, RowSet& rows) const;
   void Scale(v1::Trailer& trailer, const HostBuffer& gradient, ThreadPool& threads) const;
   static bool ForEachPiece(const Ranges& ranges, ThreadPool& threads,
                            absl::FunctionRef<bool(int64_t, int64_t)> work);
@@ -39,7 +44,7 @@ class LeaseSum {
   std::mutex mutex_;  // Guards the rest.
   std::vector<v1::Trailer> trailers_;
   int missing_;
-  SumTree<HostBuffer> sum_;
+  SumTree<Gradient> sum_;
 };
 
 }  // namespace accrual

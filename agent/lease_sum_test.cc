@@ -30,7 +30,9 @@ class LeaseSumTest : public testing::Test {
     answer.mutable_trailer()->add_weights(index);
     answer.mutable_trailer()->add_unused(index == 1 ? 7 : 8);
     answer.mutable_trailer()->add_unused(9);
-    return sum.Add(index, answer, gradient, announced, threads_);
+    // A table's one row has the statistic's gradient, unless a test gives another.
+    const RowSet rows = {{0, {{1}, HostBuffer::Filled(1, row_.value_or(values[0]))}}};
+    return sum.Add(index, answer, {gradient, rows}, announced, threads_);
   }
 
   LeaseResult Only(std::array<float, 3> values, bool announced, double loss_scale = 0) {
@@ -41,6 +43,7 @@ class LeaseSumTest : public testing::Test {
   const LeaseSum::Ranges trained_ = {{1, 3}};
   ThreadPool threads_{2};
   v1::ToAgent::Answer answer_;
+  std::optional<float> row_;
 };
 
 TEST_F(LeaseSumTest, AnswersInAnyOrderAreAddedInTheTreesOrder) {
@@ -54,6 +57,7 @@ TEST_F(LeaseSumTest, AnswersInAnyOrderAreAddedInTheTreesOrder) {
       result = Add(sum, index, {terms[index], terms[index], 2}).value_or(LeaseResult{});
     }
     EXPECT_THAT(result.contribution.span(), ElementsAre(1, 0.5, 3));
+    EXPECT_THAT(result.rows[0].values.span(), ElementsAre(1));
     EXPECT_THAT(result.trailer.weights(), ElementsAre(0, 1, 2));
     EXPECT_THAT(result.trailer.unused(), ElementsAre(9));
     EXPECT_FALSE(result.trailer.has_factor());
@@ -76,6 +80,13 @@ TEST_F(LeaseSumTest, OnlyAGradientUnderALossScaleMayOverflow) {
   EXPECT_TRUE(skipped.trailer.overflow() && skipped.restart && !skipped.trailer.non_finite());
   EXPECT_TRUE(Only({1, INFINITY, 4}, /*announced=*/false).trailer.non_finite());
   EXPECT_TRUE(Only({NAN, 2, 4}, /*announced=*/false, /*loss_scale=*/8).trailer.non_finite());
+}
+
+TEST_F(LeaseSumTest, ARowMayOverflowAlone) {
+  row_ = INFINITY;
+  const LeaseResult skipped = Only({1, 2, 4}, /*announced=*/true, /*loss_scale=*/8);
+  EXPECT_TRUE(skipped.trailer.overflow() && !skipped.trailer.non_finite() && skipped.rows.empty());
+  EXPECT_TRUE(Only({1, 2, 4}, /*announced=*/false).trailer.non_finite());
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "agent/regions.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -17,13 +18,21 @@ HostBuffer Regions::AllocateHost(size_t count) {
       mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.get(), 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
   const std::shared_ptr<char> pages =
-      PinHost({static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }}, bytes,
-              /*writable=*/true, file.get());
+      Add({static_cast<char*>(memory), [bytes](char* start) { munmap(start, bytes); }}, bytes,
+          /*writable=*/true, file.get());
   return {{pages, static_cast<float*>(memory)}, count};
 }
 
 std::shared_ptr<char> Regions::PinHost(std::shared_ptr<char> pages, size_t bytes, bool writable,
                                        int descriptor) {
+  // A buffer that is shared with a server takes the place of one that went through gRPC, whose
+  // freed memory would otherwise stay with the process.
+  malloc_trim(0);
+  return Add(std::move(pages), bytes, writable, descriptor);
+}
+
+std::shared_ptr<char> Regions::Add(std::shared_ptr<char> pages, size_t bytes, bool writable,
+                                   int descriptor) {
   FileDescriptor file(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
   if (!file.valid()) throw std::bad_alloc();
   const std::lock_guard lock(mutex_);

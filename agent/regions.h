@@ -31,6 +31,9 @@ class Regions : public HostAllocator {
   std::shared_ptr<const Region> Find(const HostBuffer& buffer);
 
  private:
+  std::shared_ptr<char> Add(std::shared_ptr<char> pages, size_t bytes, bool writable,
+                            int descriptor);
+
   std::mutex mutex_;  // Guards the rest.
   int64_t next_id_ = 1;
   std::map<const char*, std::weak_ptr<const Region>> by_address_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/host.h"
+#include "common/base/status.h"
 #include "common/tensor/graph.h"
 
 namespace accrual {
@@ -18,6 +19,8 @@ int HelpersFor(const v1::Graph& graph) {
 ScriptRunner::ScriptRunner(const std::vector<Script*>& scripts, const v1::Graph& graph,
                            Regions& regions, Callbacks callbacks)
     : callbacks_(std::move(callbacks)),
+      graph_(graph),
+      regions_(regions),
       trained_(TrainedRanges(graph)),
       gradients_(graph.size(), &regions) {
   for (Script* script : scripts) {
@@ -93,9 +96,14 @@ bool ScriptRunner::Run(Lane& lane, Task task, const std::stop_token& stop) {
   if (!Hand(lane, task, gradient)) return false;
   bool announced = false;
   std::optional<v1::ToAgent> message;
-  while ((message = lane.script.Await(stop)) && message->has_bucket()) {
-    announced = true;
-    callbacks_.on_bucket(lease, gradient, message->bucket().begin(), message->bucket().end());
+  TaskRows rows(graph_);
+  while ((message = lane.script.Await(stop)) && !message->has_answer()) {
+    if (message->has_bucket()) {
+      announced = true;
+      callbacks_.on_bucket(lease, gradient, message->bucket().begin(), message->bucket().end());
+    } else if (const absl::Status status = Serve(lane, lease, *message, rows); !status.ok()) {
+      return Fail(status);
+    }
   }
   if (!message) return false;
   task.weights = nullptr;
@@ -108,11 +116,39 @@ bool ScriptRunner::Run(Lane& lane, Task task, const std::stop_token& stop) {
   }
   for (v1::Timing& timing : *answer.mutable_trailer()->mutable_timings())
     timing.set_lane(lane.index);
+  absl::StatusOr<RowSet> gradients =
+      rows.Collect(answer.gradients(), lane.scratch, answer.trailer().factor());
+  if (!gradients.ok()) return Fail(gradients.status());
   std::optional<LeaseResult> result =
-      task.sum->Add(task.index, std::move(answer), std::move(gradient), announced, lane.helpers);
+      task.sum->Add(task.index, std::move(answer), {std::move(gradient), *std::move(gradients)},
+                    announced, lane.helpers);
   --lane.load;
   if (result) callbacks_.on_result(*std::move(result));
   return true;
+}
+
+// Answers a `reserve` or a `read`.
+absl::Status ScriptRunner::Serve(Lane& lane, const v1::Lease& lease, const v1::ToAgent& request,
+                                 TaskRows& rows) const {
+  v1::ToScript reply;
+  if (request.reserve() > 0) {
+    lane.scratch = {};
+    lane.scratch = regions_.AllocateHost(request.reserve());
+    *reply.mutable_scratch() = lane.script.Share(lane.scratch);
+  } else {
+    if (request.read().forget()) rows.Forget();
+    RETURN_IF_ERROR(rows.Read(request.read().parts(), lane.scratch,
+                              [&](RowSet& wanted) { return callbacks_.pull(lease, wanted); }));
+    reply.set_rows_written(true);
+  }
+  lane.script.Send(std::move(reply));
+  return absl::OkStatus();
+}
+
+// Returns false, as Run then does.
+bool ScriptRunner::Fail(const absl::Status& status) const {
+  if (!absl::IsCancelled(status)) callbacks_.on_result(status);
+  return false;
 }
 
 }  // namespace accrual

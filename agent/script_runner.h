@@ -8,6 +8,7 @@
 
 #include "agent/lease_sum.h"
 #include "agent/script.h"
+#include "agent/task_rows.h"
 #include "client/trainer.h"
 #include "common/base/stopwatch.h"
 #include "common/tensor/buffer_pool.h"
@@ -38,13 +39,19 @@ class ScriptRunner : public LeaseRunner {
     ThreadPool helpers;
     BlockingQueue<Task> tasks = {};
     std::atomic<int> load = 0;
+    HostBuffer scratch = {};  // For the script's keys and rows.
     std::jthread thread = {};
   };
 
   bool Hand(Lane& lane, const Task& task, const HostBuffer& gradient) const;
   bool Run(Lane& lane, Task task, const std::stop_token& stop);
+  absl::Status Serve(Lane& lane, const v1::Lease& lease, const v1::ToAgent& request,
+                     TaskRows& rows) const;
+  bool Fail(const absl::Status& status) const;
 
   const Callbacks callbacks_;
+  const v1::Graph graph_;
+  Regions& regions_;
   const LeaseSum::Ranges trained_;
   BufferPool gradients_;
   std::vector<std::unique_ptr<Lane>> lanes_;

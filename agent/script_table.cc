@@ -143,13 +143,21 @@ std::optional<ScriptTable::Lanes> ScriptTable::AwaitLanes() {
   return lanes;
 }
 
-std::vector<v1::ToAgent::Join> ScriptTable::Joins() {
+void ScriptTable::AwaitChange() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return session_.stop_requested(); });
+}
+
+void ScriptTable::ForEachJoin(absl::FunctionRef<void(const v1::ToAgent::Join&)> visit) {
   const std::lock_guard lock(mutex_);
-  std::vector<v1::ToAgent::Join> joins;
   for (const Member& member : members_) {
-    if (member.lane && member.join) joins.push_back(*member.join);
+    if (member.lane && member.join) visit(*member.join);
   }
-  return joins;
+}
+
+v1::ToAgent::Join ScriptTable::FirstJoin() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::find_if(members_, &Member::lane)->join.value_or(v1::ToAgent::Join());
 }
 
 bool ScriptTable::AnyFailed() {

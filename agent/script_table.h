@@ -1,5 +1,7 @@
 #pragma once
 
+#include <absl/functional/function_ref.h>
+
 #include <condition_variable>
 #include <list>
 #include <memory>
@@ -33,8 +35,11 @@ class ScriptTable {
 
   // Waits for a script that can work. Empty once the agent's own has gone.
   std::optional<Lanes> AwaitLanes();
-  // Each lane's latest.
-  std::vector<v1::ToAgent::Join> Joins();
+  // Waits until those lanes' `changed` is requested.
+  void AwaitChange();
+  // With each lane's latest. `visit` must not call the table.
+  void ForEachJoin(absl::FunctionRef<void(const v1::ToAgent::Join&)> visit);
+  v1::ToAgent::Join FirstJoin();
   // Whether a lane has left with an error of its own.
   bool AnyFailed();
 
