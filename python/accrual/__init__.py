@@ -8,9 +8,11 @@ with accrual.join(model, loader, optimizer=optimizer, epochs=3) as job:
 """
 
 from accrual import _environment  # noqa: F401
+from accrual._embedding import Embedding, EmbeddingBag
 from accrual._job import Job
 from accrual._join import join
 from accrual._sources import updates
+from accrual._stored_tables import load_tables
 from accrual._stream import Stream
 from accrual._version import __version__
 from accrual.errors import (
@@ -24,6 +26,8 @@ from accrual.errors import (
 
 __all__ = [
     "AccrualError",
+    "Embedding",
+    "EmbeddingBag",
     "Interrupted",
     "Job",
     "JobFailedError",
@@ -33,5 +37,6 @@ __all__ = [
     "UsageError",
     "__version__",
     "join",
+    "load_tables",
     "updates",
 ]

@@ -127,7 +127,7 @@ class Contribution:
             self._buckets.finish() if self._used else self._buckets.drop()
             answer.buckets_changed = self._buckets.changed
             # Buffers come first.
-            first = min(layout.trained[:1] + layout.frozen[:1])
+            first = min(layout.trained[:1] + layout.frozen[:1], default=len(layout.entries))
             parts = [slice(layout.offsets[first]), *(layout.range_of([i]) for i in layout.frozen)]
         if self._stage is not self._shared:
             for part in parts:

@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterator
 from types import TracebackType
 from typing import Any
 
+from accrual._embedding import TableModule
 from accrual._flat import Layout
 from accrual._messages import Answer, Join, Lease, Seated, ToAgent, Upload, Work
 from accrual._own_server import OwnServer
@@ -20,6 +21,7 @@ from accrual._score import Mean, Number
 from accrual._script_job import overridden
 from accrual._session import Finished, Lost, Session
 from accrual._settings import Settings
+from accrual._tensors import pieces_of
 from accrual.errors import RefusedError, UsageError
 
 _log = logging.getLogger("accrual")
@@ -166,6 +168,14 @@ class Job:
         program = self._program
         self._leave()
         program.tensors.check()
+        for spec in program.tables:
+            if isinstance(spec.module, TableModule) and spec.module.stored_rows:
+                spec.module.stored_rows = None
+                _log.warning(
+                    "accrual: the rows that load_tables gave %s are not this job's, and are "
+                    "dropped; to train on from a run's rows, use resume_from",
+                    spec.message.name,
+                )
         if not self._described:
             program.constants.describe()
             self._described = True
@@ -224,6 +234,11 @@ class Job:
         layout.store(layout.shared(session.buffer(upload.buffer), pin=False))
         for piece in self._program.constants.upload(upload.graph):
             session.reply(ToAgent(constants=piece))
+        weights = {entry.spec.name: entry.tensor for entry in self._program.tensors.entries}
+        for table in upload.graph.tables:
+            if table.HasField("tensor"):
+                for piece in pieces_of(weights[table.tensor.name].detach().float()):
+                    session.reply(ToAgent(constants=piece))
         session.answer(Answer())
 
     def _take_seat(self, session: Session, seated: Seated, stack: contextlib.ExitStack) -> Replica:

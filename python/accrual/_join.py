@@ -22,6 +22,8 @@ from accrual._script_job import flatten, make_script_job, script_keys
 from accrual._session import check_settings
 from accrual._settings import File, Settings
 from accrual._sources import open_source
+from accrual._table_specs import find_tables
+from accrual._tables import Keys
 from accrual._tensors import Tensors
 from accrual._validation import ScoreAll, Validate
 from accrual._watchdog import watching_start
@@ -86,6 +88,7 @@ def join(
     validation: Any = None,
     validate: Validate | None = None,
     score: ScoreAll | None = None,
+    keys: Keys | None = None,
     fingerprint: str | bytes = "",
     server: str | None = None,
     server_file: File | None = None,
@@ -125,6 +128,8 @@ def join(
             "loss". It runs in eval mode and without gradients. The dict may have a "weight", as
             `Job.step` does, and for `score` the "outputs", with one row for each example.
         score: Takes the outputs of all validation rows, in order, and returns a dict of numbers.
+        keys: Takes a minibatch, also of the validation, and returns a dict from embedding modules
+            to the keys that they will look up. All their rows then come in one round trip.
         fingerprint: Anything that names the data's content. A worker with another is refused.
             Without it, a sample of the rows is compared.
 
@@ -138,6 +143,8 @@ def join(
         raise UsageError("give validation and validate together")
     if score is not None and validate is None:
         raise UsageError('score needs validation, and a validate that returns "outputs"')
+    if keys is not None and not callable(keys):
+        raise UsageError("keys is no function; write keys=lambda batch: {module: its keys}")
     if isinstance(dataset, DataLoader) and (batch_size or collate_fn):
         raise UsageError("a DataLoader has its own batch_size and collate_fn; give them only there")
     connection = Settings(
@@ -161,6 +168,12 @@ def join(
     groups = Groups(optimizers, schedulers)
     schedule = Schedule(optimizers, schedulers, scheduler_step) if schedulers else None
     tensors = Tensors(model, groups if optimizers else None)
+    tables = find_tables(model, tensors, groups if optimizers else None)
+    # A job needs an optimizer, even if that has nothing to do.
+    all_own = all(spec.message.settings.optimizer.HasField("type") for spec in tables)
+    idle = (
+        {"optimizer.type": "sgd"} if all_own and not (optimizers or tensors.trains_dense()) else {}
+    )
     train = open_source("dataset", dataset, collate_fn)
     held_back = None if validation is None else open_source("validation", validation, train.collate)
     scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -177,12 +190,17 @@ def join(
         "ema.decay": ema,
         "script": script_keys(tensors, groups, schedule, scheduler_metric) if optimizers else None,
     }
-    keys = train.keys | dict(flatten(settings or {})) | dict(flatten(wishes))
+    job_keys = train.keys | dict(flatten(settings or {})) | dict(flatten(wishes))
     request = Join(
         name=connection.name,
-        script=make_script_job(keys, out, train.rows, schedule),
+        script=make_script_job(
+            idle | job_keys, [spec.message.name for spec in tables], out, train.rows, schedule
+        ),
         ready=_describe(tensors, train, held_back, fingerprint, connection.hang_timeout),
     )
+    request.ready.tables.extend(spec.message for spec in tables)
     helpers = Constants(tensors), Leftovers(tensors)
-    program = Program(model, tensors, *helpers, train, held_back, validate, score, schedule, scaler)
-    return Job(program, request, keys, connection, Progress(progress))
+    program = Program(
+        model, tensors, *helpers, train, held_back, validate, score, schedule, scaler, tables, keys
+    )
+    return Job(program, request, job_keys, connection, Progress(progress))

@@ -91,7 +91,7 @@ class Leftovers:
             yield
 
     def _search(self) -> None:
-        own = {id(entry.tensor) for entry in self._tensors.entries}
+        own = self._tensors.ids()
         things = _alive(Tensor, Optimizer, LRScheduler, GradScaler)
         others = [thing for thing in things if isinstance(thing, Optimizer | LRScheduler)]
         self._unused_scalers = [
@@ -145,8 +145,7 @@ class Leftovers:
                 )
 
     def _trains_the_model(self, optimizer: object) -> bool:
-        own = {id(entry.tensor) for entry in self._tensors.entries}
-        return not is_ours(optimizer) and bool(own & _optimized([optimizer]))
+        return not is_ours(optimizer) and bool(self._tensors.ids() & _optimized([optimizer]))
 
     def _refuse_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._trains_the_model(optimizer):

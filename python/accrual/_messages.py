@@ -13,15 +13,20 @@ __all__ = [
     "Graph",
     "Job",
     "Join",
+    "KeyedRows",
     "Lease",
     "Optimizer",
     "Parameter",
     "Rates",
+    "Read",
     "Ready",
+    "RowOptimizer",
     "ScriptJob",
     "Seated",
     "Span",
     "Stall",
+    "Table",
+    "TableSettings",
     "ToAgent",
     "ToScript",
     "Trailer",
@@ -31,9 +36,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from accrual._proto.agent_pb2 import Span, ToAgent, ToScript
-    from accrual._proto.graph_pb2 import Graph, Parameter
-    from accrual._proto.job_pb2 import Job, Optimizer, Training
+    from accrual._proto.agent_pb2 import KeyedRows, Span, ToAgent, ToScript
+    from accrual._proto.graph_pb2 import Graph, Parameter, Table
+    from accrual._proto.job_pb2 import Job, Optimizer, RowOptimizer, TableSettings, Training
     from accrual._proto.shard_pb2 import Cursor, Rates
     from accrual._proto.wire_pb2 import (
         Assignment,
@@ -48,6 +53,7 @@ if TYPE_CHECKING:
     Answer = ToAgent.Answer
     Bucket = ToAgent.Bucket
     Join = ToAgent.Join
+    Read = ToAgent.Read
     End = ToScript.End
     Seated = ToScript.Session
     Upload = ToScript.Upload
@@ -59,7 +65,7 @@ else:
     _bytes = (Path(__file__).parent / "_proto/agent.binpb").read_bytes()
     for _file in descriptor_pb2.FileDescriptorSet.FromString(_bytes).file:
         _pool.Add(_file)
-    _nested = {name: f"ToAgent.{name}" for name in ("Answer", "Bucket", "Join")}
+    _nested = {name: f"ToAgent.{name}" for name in ("Answer", "Bucket", "Join", "Read")}
     _nested |= {name: f"ToScript.{name}" for name in ("End", "Upload", "Work")}
     _nested["Seated"] = "ToScript.Session"
     for _name in __all__:

@@ -13,6 +13,8 @@ _RULES: dict[type, tuple[str, list[str]]] = {
     optim.SGD: ("sgd", ["momentum", "dampening", "nesterov"]),
     optim.Adam: ("adam", ["betas", "eps", "amsgrad"]),
     optim.AdamW: ("adamw", ["betas", "eps", "amsgrad"]),
+    # It has only tables, whose nearest rule to Adam it is.
+    optim.SparseAdam: ("adam", ["betas", "eps"]),
     optim.Adagrad: ("adagrad", ["lr_decay", "eps"]),
     optim.RMSprop: ("rmsprop", ["alpha", "eps", "momentum", "centered"]),
 }
@@ -52,7 +54,7 @@ def _translate(
             raise UsageError(
                 f"the servers' {type(optimizer).__name__} has no {name}=True; remove it"
             )
-    settings = {name: plain(group[name]) for name in ["weight_decay", *names]}
+    settings = {name: plain(group.get(name, 0)) for name in ["weight_decay", *names]}
     if kind == "adagrad":  # PyTorch ignores a group's own.
         settings["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
     kind = "adamw" if group.get("decoupled_weight_decay") else kind
@@ -70,12 +72,14 @@ class Groups:
         self.settings: list[dict[str, Any]] = []
         self.parameters: list[Tensor] = []
         self.by_parameter: dict[int, int] = {}  # From its id.
+        self.sparse: list[int] = []  # Those of a SparseAdam.
         for optimizer in optimizers:
             name = type(optimizer).__name__
             if type(optimizer) not in _RULES:
                 raise UsageError(
                     f"the servers cannot run {type(optimizer).__module__}.{name}; use "
-                    "torch.optim's SGD, Adam, AdamW, Adagrad or RMSprop, or the job's `optimizer`"
+                    "torch.optim's SGD, Adam, AdamW, SparseAdam, Adagrad or RMSprop, or the job's "
+                    "`optimizer`"
                 )
             if _has_stepped(optimizer):
                 raise UsageError(
@@ -90,6 +94,8 @@ class Groups:
                     name,
                 )
             for group in optimizer.param_groups:
+                if type(optimizer) is optim.SparseAdam:
+                    self.sparse.append(len(self.settings))
                 self._add(group["params"], _translate(optimizer, group, scheduled))
 
     def _add(self, parameters: list[Tensor], settings: dict[str, Any]) -> None:

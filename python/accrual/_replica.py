@@ -22,6 +22,8 @@ from accrual._outputs import Outputs
 from accrual._schedule import Schedule
 from accrual._score import Number, Score, read_weight, scalar
 from accrual._session import Session
+from accrual._table_specs import TableSpec
+from accrual._tables import Keys, Tables
 from accrual._tensors import Tensors
 from accrual._validation import ScoreAll, Validate, score_outputs, validate_batch
 from accrual.errors import UsageError
@@ -41,6 +43,8 @@ class Program:
     score: ScoreAll | None
     schedule: Schedule | None
     scaler: Any
+    tables: list[TableSpec]
+    keys: Keys | None
 
 
 @dataclass
@@ -88,6 +92,7 @@ class Replica:
         self._tensors = program.tensors
         self._layout = Layout(self._tensors, seated.graph)
         self._contribution = Contribution(self._job, self._layout, hooks)
+        self._tables = Tables(program.tables, program.keys, session, seated.graph, hooks)
         self._guard = Guard(self._tensors, self._layout, self._job.training.push == Training.DELTA)
         self._on_device = None if self._layout.device.type == "cpu" else self._layout.on_device()
         self._version = -1  # Of those.
@@ -135,7 +140,8 @@ class Replica:
                 task.lr = self._job.local_optimizer.lr * assignment.lr_factors[index]
             minibatch = Minibatch(loaded.batch, functools.partial(self._step, task, index, loaded))
             with self._guard.minibatch(loaded.last):
-                yield minibatch
+                with self._tables.minibatch(loaded.batch):
+                    yield minibatch
                 if minibatch.accumulate is not None:
                     raise UsageError("call job.step(loss), or else job.skip(), for each batch")
                 if not self._contribution.end_minibatch():
@@ -148,6 +154,7 @@ class Replica:
         shares = _shares(self._job, lease, score.weight)
         leads = assignment.slot == assignment.first_reading_slot
         self._contribution.finish(self._start, self._guard.written, leads, shares, task.answer)
+        self._tables.finish(task.answer)
         if source.cursor is not None:
             task.answer.trailer.cursors.append(source.cursor)
             task.answer.trailer.rows = score.examples
@@ -164,9 +171,11 @@ class Replica:
         weight: Number | None,
         scale: float | None,
     ) -> None:
+        if self._session.task_is_over:
+            return
         value = scalar("the loss", loss)
         self._tensors.check()
-        gradients = self._tensors.gradients()
+        gradients = self._tensors.gradients() + self._tables.take()
         weight = loaded.examples if weight is None else weight
         # To read a number now would make the host wait for the GPU.
         later = self._contribution.is_one_gradient and scale is not None and bool(gradients)
@@ -187,14 +196,18 @@ class Replica:
         self._unread = value, scalar("weight", weight)
         if counts and scale is not None:
             self._contribution.add(task.lease.assignments[0], index, loaded.last, scale)
+        else:
+            self._tables.discard()
         self._guard.after_step(steps_locally)
 
     def _read_loss(self, score: Score) -> None:
         assert self._unread is not None
         loss, weight = float(self._unread[0]), read_weight(self._unread[1])
         one = self._contribution.is_one_gradient
-        if one and (weight == 0 or (math.isnan(loss) and self._contribution.is_zero())):
+        empty = one and math.isnan(loss) and self._contribution.is_zero() and self._tables.is_zero()
+        if empty or (one and weight == 0):
             self._contribution.discard()
+            self._tables.discard()
             weight = 0
         score.set_loss(loss, weight)
 
@@ -206,13 +219,15 @@ class Replica:
         modes = [(module, module.training) for module in program.model.modules()]
         outputs = None if program.score is None else Outputs()
         self._load(task.lease)  # First, since eval() may derive something from the weights.
-        program.model.eval()
         try:
+            with self._tables.open():
+                program.model.eval()
             with torch.no_grad(), self._guard.validation():
                 for loaded in self._pass(program.validation, task):
-                    validate_batch(
-                        program.validate, loaded.batch, loaded.examples, task.score, outputs
-                    )
+                    with self._tables.minibatch(loaded.batch):
+                        validate_batch(
+                            program.validate, loaded.batch, loaded.examples, task.score, outputs
+                        )
         finally:
             for module, training in modes:  # Parents come first.
                 if module.training != training:
@@ -242,6 +257,7 @@ class Replica:
             since = time.perf_counter()
         if self._start is None:  # A slot whose stream has ended.
             self._load(lease)
+        timing.pull += self._tables.seconds
         timing.compute = max(0, time.perf_counter() - began - timing.data - timing.pull)
 
     def _load(self, lease: Lease) -> None:
@@ -255,4 +271,5 @@ class Replica:
         self._layout.load(start, shared if self._on_device is None else None)
         self._tensors.clear_gradients()
         self._guard.begin_pass(start)
+        self._tables.begin_pass()
         self._start = start

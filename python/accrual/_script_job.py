@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def script_keys(
 ) -> dict[str, Any]:
     """The job's key `script`."""
     members = sorted([e.spec.name, e.spec.group] for e in tensors.entries if e.trained)
-    facts = [groups.settings, members, schedule and schedule.fingerprint()]
+    facts = [groups.settings, members, schedule and schedule.fingerprint(), *groups.sparse]
     if schedule and schedule.plateau_modes:
         metric = metric or ("accuracy" if "max" in schedule.plateau_modes else "loss")
     elif metric:
@@ -49,13 +49,25 @@ def script_keys(
     }
 
 
+def _split(key: str, tables: Collection[str]) -> list[str]:
+    """A table's name may have dots."""
+    for name in sorted(tables, key=len, reverse=True):
+        if key.startswith(prefix := f"tables.{name}."):
+            return ["tables", name, *key.removeprefix(prefix).split(".")]
+    return key.split(".")
+
+
 def make_script_job(
-    keys: Mapping[str, Any], out: File | None, rows: int, schedule: Schedule | None
+    keys: Mapping[str, Any],
+    tables: Collection[str],
+    out: File | None,
+    rows: int,
+    schedule: Schedule | None,
 ) -> ScriptJob:
     job: dict[str, Any] = {"name": _script_name(), "model": "external"}
     try:
         for key, value in keys.items():
-            *outer, last = key.split(".")
+            *outer, last = _split(key, tables)
             place = job
             for name in outer:
                 place = place.setdefault(name, {})
@@ -86,8 +98,15 @@ def overridden(keys: Mapping[str, Any], job: Job) -> list[str]:
     """What the job has in place of the script's wishes."""
     found = []
     wishes: list[tuple[Any, str, str, Any]] = [
-        (job, key, key, value) for key, value in keys.items() if not key.startswith("script.")
+        (job, key, key, value)
+        for key, value in keys.items()
+        if not key.startswith(("script.", "tables."))
     ]
+    tables = {table.name: table for table in job.tables}
+    for key, value in keys.items():
+        if key.startswith("tables."):
+            _, name, *rest = _split(key, tables)
+            wishes.append((tables.get(name), ".".join(rest), key, value))
     if "script.groups" in keys and not job.script.groups:
         found.append("its own `optimizer` and `schedule`")
     elif keys.get("script.scheduled") and not job.script.scheduled:

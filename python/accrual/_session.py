@@ -67,6 +67,7 @@ class Session:
         self._failed_starts = 0
         self._task = 0
         self._weights: Span | None = None
+        self._over: Exception | None = None  # What `ask` has held back.
         self.watchdog = Watchdog(self._tell_stall)
         self.model_file: list[bytes] = []
 
@@ -96,6 +97,31 @@ class Session:
         while self._weights is not None and self._link and self._link.readable():
             self._receive()
 
+    def ask(self, request: ToAgent, kind: str) -> ToScript | None:
+        """Returns the agent's message of that kind, or None if the task is over.
+
+        It is called from within the script's own code, so what it would raise waits for
+        `raise_if_over`.
+        """
+        if self._over is None:
+            self.reply(request)
+            try:
+                while not (message := self._receive()).HasField(kind):
+                    pass
+                return message
+            except (Lost, Finished, AccrualError) as end:
+                self._over = end
+        return None
+
+    @property
+    def task_is_over(self) -> bool:
+        return self._over is not None
+
+    def raise_if_over(self) -> None:
+        end, self._over = self._over, None
+        if end:
+            raise end
+
     def send(self, message: ToAgent) -> None:
         if link := self._link:
             link.send(message)
@@ -106,6 +132,7 @@ class Session:
         self.send(message)
 
     def answer(self, answer: Answer) -> None:
+        self.raise_if_over()
         self.reply(ToAgent(answer=answer))
 
     def start_again(self) -> None:

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from accrual._embedding import TableModule
 from accrual._messages import Parameter
 from accrual._optimizers import Groups
 from accrual.errors import RefusedError, UsageError
@@ -68,6 +69,7 @@ class Entry:
     left_out: bool
     # The attributes that lead from a tensor subclass, such as a quantised one, to this part of it.
     inner: tuple[str, ...] = ()
+    on_servers: bool = False  # As a table, in the present run.
 
     @property
     def tensor(self) -> Tensor:
@@ -147,7 +149,7 @@ def _locate(model: nn.Module) -> list[tuple[list[str], nn.Module, str]]:
             *module.named_parameters(recurse=False),
             *module.named_buffers(recurse=False),
         ]
-        if id(tensor) in names
+        if id(tensor) in names and not (isinstance(module, TableModule) and attribute == "handle")
     ]
 
 
@@ -214,7 +216,8 @@ class Tensors:
         # torch.compile's wrapper would put its own name in front of every tensor's.
         self.model: nn.Module = getattr(model, "_orig_mod", model)
         self.entries = _find_entries(self.model, groups)
-        own = {id(entry.tensor) for entry in self.entries}
+        self.handles = [m.handle for m in self.model.modules() if isinstance(m, TableModule)]
+        own = self.ids()
         for parameter in groups.parameters if groups else []:
             if parameter.requires_grad and id(parameter) not in own:
                 raise UsageError(
@@ -224,9 +227,15 @@ class Tensors:
         self._owners = _owners(self.model)
         self._modules = list(self.model.modules())
         self._members = _members(self._modules)
-        if not any(entry.trained for entry in self.entries):
+        if not (self.trains_dense() or any(handle.requires_grad for handle in self.handles)):
             raise UsageError("the model has nothing to train; let a parameter require a gradient")
         self.device = next(model.parameters()).device
+
+    def ids(self) -> set[int]:
+        return {id(entry.tensor) for entry in self.entries} | {*map(id, self.handles)}
+
+    def trains_dense(self) -> bool:
+        return any(entry.trained for entry in self.entries)
 
     def fingerprint(self) -> int:
         digest = hashlib.sha256()
@@ -254,7 +263,7 @@ class Tensors:
             _check_form(entry)
 
     def gradients(self) -> list[Tensor]:
-        """Those that the trained parameters have."""
+        """Those that the trained parameters have, apart from tables."""
         gradients = []
         for entry in self.entries:
             tensor = entry.tensor
@@ -265,6 +274,8 @@ class Tensors:
                     f"{entry.spec.name} was frozen at accrual.join, and has a gradient now; "
                     "to train other tensors, start a new run with --resume-from"
                 )
+            if entry.on_servers:
+                continue
             if tensor.grad.is_sparse:
                 tensor.grad = tensor.grad.to_dense()
             gradients.append(tensor.grad)

@@ -1,0 +1,194 @@
+"""Stands between a script and the weight of an nn.Embedding that has become a table.
+
+The weight keeps its memory, in which most rows are out of date. Each operation on it first gets
+the rows that it reads. PyTorch then computes as always, and leaves its own sparse gradient.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+from torch.nn import functional
+
+from accrual._embedding import flat_keys
+from accrual._messages import RowOptimizer, Table
+from accrual._row_exchange import Gradient, RowExchange, uncompiled
+from accrual._tensors import Entry
+from accrual.errors import UsageError
+
+_PIECE_FLOATS = 1 << 22
+# The functions and attributes that read none of a tensor's values.
+_BLIND = frozenset(
+    """
+    __len__ _base _grad _is_view _version device dim dtype element_size empty_like full_like
+    get_device grad grad_dtype grad_fn itemsize layout names nbytes ndim ndimension nelement
+    new_empty new_full new_ones new_tensor new_zeros numel ones_like output_nr rand_like randn_like
+    register_hook register_post_accumulate_grad_hook requires_grad requires_grad_ retain_grad
+    retains_grad shape size storage_offset stride untyped_storage zeros_like
+    """.split()  # noqa: SIM905
+)
+
+
+def _is_blind(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        name = getattr(function.__self__, "__name__", "")
+    return name in _BLIND or name.startswith("is_")
+
+
+def _weights_in(value: Any) -> Iterator["_Weight"]:
+    if isinstance(value, _Weight):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _weights_in(item)
+
+
+def _run(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
+    with DisableTorchFunctionSubclass():
+        if not _is_blind(function):
+            looks_up = function in (functional.embedding, functional.embedding_bag)
+            for weight in _weights_in([arguments, *options.values()]):
+                if looks_up and weight is arguments[1] and options.get("max_norm") is None:
+                    weight.table.load_rows(arguments[0])
+                else:
+                    weight.table.load_all()
+        return function(*arguments, **options)
+
+
+class _Weight(nn.Parameter):
+    """The class that the weight has while the script has a minibatch."""
+
+    table: "WeightTable"
+    run: Callable[..., Any]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return cls.run(func, args, kwargs or {})
+
+    def _plain(self) -> nn.Parameter:
+        return nn.Parameter(self.data, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            memo[id(self)] = nn.Parameter(self.data.clone(), self.requires_grad)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+
+class WeightTable:
+    def __init__(
+        self,
+        table: Table,
+        index: int,
+        entry: Entry,
+        exchange: RowExchange,
+        hooks: contextlib.ExitStack,
+    ) -> None:
+        self.name, self.index, self._entry, self._exchange = entry.spec.name, index, entry, exchange
+        self._adam = table.settings.optimizer.type == RowOptimizer.SPARSE_ADAM
+        self._weight: Any = None  # While it is a _Weight.
+        self._all: Tensor | None = None  # A copy of all rows, once the script has needed them.
+        self._mark: tuple[Tensor | None, int] | None = None  # Its gradient at the step.
+        self._warned = False
+        # Not before it is needed, since this imports the compiler.
+        _Weight.run = staticmethod(uncompiled(_run))
+        entry.on_servers = True
+        hooks.callback(self._release)
+
+    def begin_pass(self) -> None:
+        self._all = None
+
+    def begin_minibatch(self) -> None:
+        weight = self._weight = self._entry.tensor
+        weight.grad, self._mark = None, None
+        weight.__class__ = _Weight
+        self._weight.table = self
+
+    def end_minibatch(self) -> None:
+        weight = self._entry.tensor
+        replaced = weight is not self._weight
+        self._release()
+        now, weight.grad = weight.grad, None
+        if replaced or (self._all is not None and not weight.equal(self._all.to(weight))):
+            raise UsageError(
+                f"the script wrote to {self.name}, which only the servers' optimizer may change; "
+                "clamp or mask the rows that it looks up, or put the values back with copy_"
+            )
+        if self._mark is None or now is None:
+            return
+        if (now is not self._mark[0] or now._version != self._mark[1]) and (
+            now._values() if now.is_sparse else now
+        ).any():
+            raise UsageError(
+                f"the gradient of {self.name} changed after job.step had taken it; call backward, "
+                "and clip or edit gradients, before job.step"
+            )
+
+    def wanted(self, keys: Tensor) -> Tensor:
+        rows = self._entry.shape[0]
+        for key in map(int, keys.aminmax() if len(keys) else ()):
+            if not 0 <= key < rows:
+                raise IndexError(f"index {key} is out of range for the {rows} rows of {self.name}")
+        return keys
+
+    def take(self) -> list[Gradient]:
+        gradient = self._entry.tensor.grad
+        self._mark = gradient, 0 if gradient is None else gradient._version
+        if gradient is None or not self._entry.trained:
+            return []
+        gradient = gradient.detach()
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            return [(gradient._indices()[0], gradient._values())]
+        if self._adam:
+            raise UsageError(
+                f"{self.name} has a dense gradient, which SparseAdam does not take; use it only "
+                "through its module, or give it to Adam"
+            )
+        # A gradient of zeros leaves a row as it is.
+        keys = gradient.to_dense().any(1).nonzero().view(-1)
+        return [(keys, gradient.to_dense()[keys])]
+
+    def load_rows(self, indices: Any) -> None:
+        if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
+            return  # PyTorch says what is wrong with them.
+        if self._all is None:
+            keys = self.wanted(flat_keys(indices.values() if indices.is_nested else indices))
+            # Through `data`, since an earlier lookup's backward pass may need the weight unchanged.
+            values = self._weight.data
+            with self._exchange.lock:
+                rows = self._exchange.rows(self.index, keys)
+                values.index_copy_(0, keys.to(values.device), rows.to(values))
+
+    def load_all(self) -> None:
+        with self._exchange.lock:
+            if self._all is not None:
+                return
+            values = self._weight.data
+            count, step = len(values), max(_PIECE_FLOATS // values.shape[1], 1)
+            for begin in range(0, count, step):
+                self._exchange.forget()
+                keys = torch.arange(begin, min(begin + step, count), device="cpu")
+                values[begin : begin + step] = self._exchange.rows(self.index, keys)
+            self._all = values.clone()
+        if self._entry.owner.training and not self._warned:
+            self._warned = True
+            logging.getLogger("accrual").warning(
+                "accrual: the script uses %s other than by a lookup, so such a step fetches all "
+                "of its rows; if most steps do, it is faster without sparse=True",
+                self.name,
+            )
+
+    def _release(self) -> None:
+        weight, self._weight = self._weight, None
+        if getattr(weight, "table", None) is self:
+            del weight.table
+            weight.__class__ = nn.Parameter
