@@ -48,13 +48,14 @@ absl::Status Run(const Flags& flags) {
   if (!flags.overwrite) RETURN_IF_ERROR(CheckReplaceable(flags.file, model.job));
   const std::vector<double> offsets = OffsetsOf(model.job.data(), model.preprocessing);
   const std::string weights_file = flags.file.filename().string() + ".weights";
-  const ExportedModel exported =
-      ExportOnnx(model.graph, model.weights,
-                 {.name = model.job.name(),
-                  .scalings = ScalingsOf(model.job.data(), model.preprocessing),
-                  .offsets = offsets,
-                  .preprocessing = model.preprocessing,
-                  .external_file = weights_file});
+  ASSIGN_OR_RETURN(const ExportedModel exported,
+                   ExportOnnx(model.graph, model.weights,
+                              {.name = model.job.name(),
+                               .scalings = ScalingsOf(model.job.data(), model.preprocessing),
+                               .offsets = offsets,
+                               .preprocessing = model.preprocessing,
+                               .tables = model.tables,
+                               .external_file = weights_file}));
   if (!offsets.empty()) {
     spdlog::info("its input is float64, since float32 would lose the digits of its large numbers");
   }

@@ -7,11 +7,14 @@ import gzip
 import json
 
 import numpy as np
+import onnx
+import onnxruntime
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+import xxhash
 from safetensors.numpy import load_file, save_file
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -432,3 +435,57 @@ def test_resume_from_keeps_the_inputs_whichever_values_the_new_rows_have(tmp_pat
         "train", job, "--out", tmp_path / "other", "--resume-from", people, *settings, code=2
     )
     assert "the table's columns become other inputs than in that run" in error.stderr
+
+
+def exported(out, columns, gap=""):
+    """What the run's export gives for these columns, which it names itself."""
+    path = out.parent / "model.onnx"
+    accrual("export", out, path)
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    names = session.get_modelmeta().custom_metadata_map
+    feed = {}
+    for port in session.get_inputs():
+        listed = json.loads(names["columns" if port.name == "input" else port.name])
+        rows = list(zip(*(columns[name] for name in listed), strict=True))
+        if port.name == "input":
+            feed["input"] = np.array(rows, "f8" if "double" in port.type else "f4")
+        elif port.name == "keys":
+            feed["keys"] = np.array([[*map(key_of, row)] for row in rows], "i8")
+        else:
+            feed["categories"] = np.array([[gap if c is None else str(c) for c in r] for r in rows])
+    return session.run(None, feed)[0]
+
+
+def key_of(cell):
+    """As docs/data.md gives it."""
+    if isinstance(cell, int):
+        return cell
+    return int.from_bytes(xxhash.xxh3_64_digest((cell or "").encode()), signed=True)
+
+
+def test_an_export_treats_new_rows_alike(people):
+    expected = linear(people, expected_inputs(NEW))
+    np.testing.assert_allclose(exported(people, NEW), expected, atol=1e-5)
+    spelled = {**NEW, "deck": [deck and float(deck) for deck in NEW["deck"]]}
+    np.testing.assert_allclose(exported(people, spelled, gap="nan"), expected, atol=1e-5)
+
+
+EXPORTS = {
+    "only numbers, without gaps": ["data.ignore=[age, port]", "data.categorical=null"],
+    "only categories": ["data.ignore=[age, fare]", "data.categorical=[deck, alone]"],
+    "large numbers": [],
+    "an input that is not flat": [
+        "model={input: [1, 11], layers: [flatten, linear: {out_features: 2}]}"
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", EXPORTS)
+def test_an_export_gives_what_predict_gives(tmp_path, kind):
+    offset = 1_700_000_000 if kind == "large numbers" else 0
+    old, new = ({**t, "age": [age and age + offset for age in t["age"]]} for t in (PEOPLE, NEW))
+    out = tmp_path / "out"
+    train(job_on(tmp_path, old), out, *sets(*EXPORTS[kind]))
+    expected = raw_outputs(out, write_csv(tmp_path / "new.csv", new))
+    np.testing.assert_allclose(exported(out, new), expected, atol=1e-5)

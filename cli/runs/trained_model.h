@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "cli/flags/device_flags.h"
+#include "common/tensor/rows.h"
 #include "proto/graph.pb.h"
 #include "proto/preprocessing.pb.h"
 #include "worker/replica.h"

@@ -1,10 +1,16 @@
 #include "model/onnx/export.h"
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 
+#include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/base/version.h"
+#include "common/job/columns.h"
 #include "common/tensor/graph.h"
+#include "model/onnx/export_columns.h"
+#include "model/onnx/node_writer.h"
 #include "proto/onnx.pb.h"
 
 namespace accrual {
@@ -13,29 +19,9 @@ namespace {
 // The first to have Gelu, and its format version.
 constexpr int kOpset = 20;
 constexpr int kIrVersion = 9;
+constexpr int kLookupOpset = 2;
 // Protobuf reads no message of 2 GiB.
 constexpr size_t kMaxInlineBytes = 2'000'000'000;
-
-onnx::Attribute& AddAttribute(onnx::Node& node, std::string_view name, onnx::Attribute::Type type) {
-  onnx::Attribute& attribute = *node.add_attributes();
-  attribute.set_name(name);
-  attribute.set_type(type);
-  return attribute;
-}
-
-void SetInteger(onnx::Node& node, std::string_view name, int64_t value) {
-  AddAttribute(node, name, onnx::Attribute::INT).set_integer(value);
-}
-
-void SetReal(onnx::Node& node, std::string_view name, double value) {
-  AddAttribute(node, name, onnx::Attribute::FLOAT).set_real(static_cast<float>(value));
-}
-
-void SetIntegers(onnx::Node& node, std::string_view name, const Shape& values) {
-  AddAttribute(node, name, onnx::Attribute::INTS)
-      .mutable_integers()
-      ->Assign(values.begin(), values.end());
-}
 
 template <typename Windowed>
 onnx::Node& SetWindow(onnx::Node& node, const Windowed& layer) {
@@ -46,80 +32,38 @@ onnx::Node& SetWindow(onnx::Node& node, const Windowed& layer) {
   return node;
 }
 
-void Describe(std::string_view name, const Shape& example, onnx::Port& port) {
-  port.set_name(name);
-  onnx::Port::TensorType& tensor = *port.mutable_type()->mutable_tensor();
-  tensor.set_type(onnx::Tensor::FLOAT);
-  tensor.mutable_shape()->add_dims()->set_symbol("batch");
-  for (const int64_t size : example) tensor.mutable_shape()->add_dims()->set_size(size);
-}
-
-class Writer {
+class Writer : onnx::NodeWriter {
  public:
-  using Names = std::vector<std::string>;
+  Writer(const v1::Graph& graph, const ExportOptions& options, onnx::Graph& out)
+      : NodeWriter(out), model_(graph), options_(options) {}
 
-  Writer(const v1::Graph& graph, onnx::Graph& out) : graph_(graph), out_(out) {}
-
-  void Write(const ExportOptions& options) {
-    Names values = {Scale(options)};
-    for (int i = 0; i < graph_.nodes_size(); ++i) {
-      const v1::Node& node = graph_.nodes(i);
+  void Write() {
+    const Shape input = ToShape(model_.input_shape());
+    const auto type = options_.offsets.empty() ? onnx::Tensor::FLOAT : onnx::Tensor::DOUBLE;
+    // An embedding may have no numbers beside it.
+    Names values = {""};
+    if (ElementCount(input) > 0)
+      values = {Scale(onnx::WriteInputs(options_.preprocessing, input, type, *this))};
+    for (int i = 0; i < model_.nodes_size(); ++i) {
+      const v1::Node& node = model_.nodes(i);
       Names inputs;
-      for (const int value : InputsOf(graph_, i)) inputs.push_back(values[value]);
-      for (const int index : node.parameters()) inputs.push_back(graph_.parameters(index).name());
+      for (const int value : InputsOf(model_, i)) inputs.push_back(values[value]);
+      for (const int index : node.parameters()) inputs.push_back(model_.parameters(index).name());
       AddLayer(node, inputs);
       values.push_back(latest());
     }
-    out_.mutable_nodes()->rbegin()->set_outputs(0, "output");
-    Describe("input", ToShape(graph_.input_shape()), *out_.add_inputs());
-    if (!options.offsets.empty()) {
-      out_.mutable_inputs(0)->mutable_type()->mutable_tensor()->set_type(onnx::Tensor::DOUBLE);
-    }
-    Describe("output", OutputShape(graph_), *out_.add_outputs());
+    graph().mutable_nodes()->rbegin()->set_outputs(0, "output");
+    Describe("output", onnx::Tensor::FLOAT, OutputShape(model_), *graph().add_outputs());
   }
 
  private:
-  std::string latest() const { return out_.nodes().rbegin()->outputs(0); }
-
-  onnx::Node& Add(std::string_view op, const Names& inputs) {
-    onnx::Node& node = *out_.add_nodes();
-    node.set_op(op);
-    node.set_name(absl::StrCat("/accrual/", out_.nodes_size(), "/", op));
-    node.mutable_inputs()->Assign(inputs.begin(), inputs.end());
-    node.add_outputs(node.name() + "/output");
-    return node;
-  }
-
-  onnx::Tensor& AddTensor(onnx::Tensor::Type type, const Shape& shape) {
-    onnx::Tensor& tensor =
-        *AddAttribute(Add("Constant", {}), "value", onnx::Attribute::TENSOR).mutable_tensor();
-    tensor.set_type(type);
-    tensor.mutable_dims()->Assign(shape.begin(), shape.end());
-    return tensor;
-  }
-
-  std::string Constant(const Shape& shape, const std::vector<float>& values) {
-    AddTensor(onnx::Tensor::FLOAT, shape).mutable_floats()->Assign(values.begin(), values.end());
-    return latest();
-  }
-
-  std::string Filled(const Shape& shape, float value) {
-    return Constant(shape, std::vector<float>(ElementCount(shape), value));
-  }
-
-  std::string Scale(const ExportOptions& options) {
-    const std::vector<Scaling>& scalings = options.scalings;
-    const std::vector<double>& offsets = options.offsets;
-    Shape shape(graph_.input_shape_size(), 1);
+  std::string Scale(std::string scaled) {
+    const std::vector<Scaling>& scalings = options_.scalings;
+    Shape shape(model_.input_shape_size(), 1);
     shape[0] = std::ssize(scalings);
-    std::string scaled = "input";
-    if (!offsets.empty()) {
-      AddTensor(onnx::Tensor::DOUBLE, shape)
-          .mutable_doubles()
-          ->Assign(offsets.begin(), offsets.end());
-      Add("Sub", {scaled, latest()});
-      SetInteger(Add("Cast", {latest()}), "to", onnx::Tensor::FLOAT);
-      scaled = latest();
+    if (!options_.offsets.empty()) {
+      Add("Sub", {scaled, Doubles(shape, options_.offsets)});
+      scaled = Add("Cast", {latest()}, "to", onnx::Tensor::FLOAT);
     }
     for (const auto part : {&Scaling::factor, &Scaling::shift}) {
       const bool factor = part == &Scaling::factor;
@@ -175,10 +119,12 @@ class Writer {
             .set_text(layer.gelu().approximate() == v1::Layer::Gelu::TANH ? "tanh" : "none");
       case v1::Layer::kReshape:
         shape.insert(shape.begin(), -1);
-        AddTensor(onnx::Tensor::INT64, {std::ssize(shape)})
-            .mutable_int64s()
-            ->Assign(shape.begin(), shape.end());
-        return Plain("Reshape", {inputs[0], latest()});
+        return Plain("Reshape", {inputs[0], Integers({std::ssize(shape)}, shape)});
+      case v1::Layer::kEmbedding: {
+        Names parts = onnx::WriteLookups(model_, options_.tables, *this);
+        if (!inputs[0].empty()) parts.push_back(inputs[0]);
+        return SetInteger(Add("Concat", parts), "axis", 1);
+      }
       case v1::Layer::kSilu:
         return Plain("Mul", {inputs[0], Add("Sigmoid", inputs).outputs(0)});
       case v1::Layer::kRelu6:
@@ -208,8 +154,8 @@ class Writer {
 
   void Plain(std::string_view op, const Names& inputs) { Add(op, inputs); }
 
-  const v1::Graph& graph_;
-  onnx::Graph& out_;
+  const v1::Graph& model_;
+  const ExportOptions& options_;
 };
 
 void Put(std::string_view key, std::string_view value,
@@ -217,6 +163,23 @@ void Put(std::string_view key, std::string_view value,
   onnx::Entry& entry = *entries.Add();
   entry.set_key(key);
   entry.set_value(value);
+}
+
+// The classes, and the columns that each of the inputs takes.
+void PutNames(const v1::Preprocessing& preprocessing, onnx::Model& model) {
+  std::map<std::string, std::vector<std::string>> lists;
+  for (const std::string& name : preprocessing.classes()) lists["classes"].push_back(name);
+  const std::vector<ColumnInputs> columns = InputsOfColumns(preprocessing);
+  for (int i = 0; i < std::ssize(columns); ++i) {
+    if (!columns[i].is_number()) {
+      lists[columns[i].Is(v1::ColumnEncoding::ONE_HOT) ? "categories" : "keys"].push_back(
+          columns[i].encoding->name());
+    } else if (i < preprocessing.columns_size()) {
+      lists["columns"].push_back(preprocessing.columns(i));
+    }
+  }
+  for (const auto& [key, names] : lists)
+    Put(key, nlohmann::json(names).dump(), *model.mutable_metadata());
 }
 
 // As the first bytes of the file.
@@ -229,21 +192,28 @@ onnx::Model Preamble() {
 
 }  // namespace
 
-ExportedModel ExportOnnx(const v1::Graph& graph, const HostBuffer& weights,
-                         const ExportOptions& options) {
+absl::StatusOr<ExportedModel> ExportOnnx(const v1::Graph& graph, const HostBuffer& weights,
+                                         const ExportOptions& options) {
+  const size_t table_bytes = onnx::LookupBytes(graph, options.tables);
+  if (table_bytes > kMaxInlineBytes) {
+    return BadInput("the embedding's rows would take ",
+                    FormatCount(static_cast<int64_t>(table_bytes)),
+                    " bytes, and an ONNX file holds 2 GB; serve them from the run's `tables` ",
+                    "folder, or train fewer with min_count or evict_after_rounds");
+  }
   onnx::Model model = Preamble();
   model.set_producer_version(kRelease);
-  model.add_opsets()->set_version(kOpset);
-  for (const auto& [key, names] : {std::pair{"classes", &options.preprocessing.classes()},
-                                   {"columns", &options.preprocessing.columns()}}) {
-    if (names->empty()) continue;
-    Put(key, nlohmann::json(std::vector(names->begin(), names->end())).dump(),
-        *model.mutable_metadata());
-  }
+  PutNames(options.preprocessing, model);
   model.mutable_graph()->set_name(options.name);
-  Writer(graph, *model.mutable_graph()).Write(options);
+  Writer(graph, options, *model.mutable_graph()).Write();
+  model.add_opsets()->set_version(kOpset);
+  if (std::ranges::any_of(model.graph().nodes(), &onnx::Node::has_domain)) {
+    onnx::Model::Opset& lookups = *model.add_opsets();
+    lookups.set_domain(onnx::kLookupDomain);
+    lookups.set_version(kLookupOpset);
+  }
 
-  const bool external = weights.bytes().size() > kMaxInlineBytes;
+  const bool external = weights.bytes().size() + table_bytes > kMaxInlineBytes;
   for (const v1::Parameter& parameter : graph.parameters()) {
     onnx::Tensor& tensor = *model.mutable_graph()->add_initializers();
     tensor.set_name(parameter.name());
@@ -260,7 +230,7 @@ ExportedModel ExportOnnx(const v1::Graph& graph, const HostBuffer& weights,
       tensor.set_raw(weights.bytes().substr(offset, length));
     }
   }
-  return {model.SerializeAsString(), external};
+  return ExportedModel{model.SerializeAsString(), external};
 }
 
 bool IsOwnExport(std::string_view file) { return file.starts_with(Preamble().SerializeAsString()); }

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <absl/status/statusor.h>
+
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/tensor/host_buffer.h"
+#include "common/tensor/rows.h"
 #include "data/scaling.h"
 #include "proto/graph.pb.h"
 #include "proto/preprocessing.pb.h"
@@ -18,6 +21,7 @@ struct ExportOptions {
   std::vector<Scaling> scalings = {};
   std::vector<double> offsets = {};  // With any, the input is float64.
   v1::Preprocessing preprocessing = {};
+  RowSet tables = {};  // The rows of an embedding layer.
   // A model of over 2 GB keeps its weights in this file beside it: the flat buffer as it is.
   std::string external_file = {};
 };
@@ -28,8 +32,8 @@ struct ExportedModel {
 };
 
 // For inference, with a batch of any size. It takes unscaled examples.
-ExportedModel ExportOnnx(const v1::Graph& graph, const HostBuffer& weights,
-                         const ExportOptions& options);
+absl::StatusOr<ExportedModel> ExportOnnx(const v1::Graph& graph, const HostBuffer& weights,
+                                         const ExportOptions& options);
 
 // Whether ExportOnnx wrote the file.
 bool IsOwnExport(std::string_view file);

@@ -10,6 +10,7 @@
 #include "common/base/text.h"
 #include "common/job/job.h"
 #include "model/onnx/export.h"
+#include "model/onnx/export_columns.h"
 #include "model/onnx/folding.h"
 #include "model/onnx/operators.h"
 #include "model/onnx/torch_checks.h"
@@ -104,6 +105,7 @@ absl::StatusOr<ImportedModel> ImportOnnx(std::string_view file, const std::files
   if (model.graph().nodes_size() > GraphBuilder::kMaxNodes) {
     return BadInput("has more than ", FormatCount(GraphBuilder::kMaxNodes), " nodes");
   }
+  if (IsOwnExport(file)) onnx::RemoveGapFilling(*model.mutable_graph());
   ASSIGN_OR_RETURN(onnx::Translation translation, Begin(model, folder, input, reading));
   if (translation.opset() < kOldestOpset) {
     return BadInput("has an opset before ", kOldestOpset,

@@ -60,6 +60,32 @@ auto AsData(const std::string& input, const std::string& settings) {
   };
 }
 
+// The same for a model that follows from the table, with one-hot inputs or an embedding.
+absl::Status RunColumns(std::string_view bytes) {
+  const FileDescriptor memory(memfd_create("input", MFD_CLOEXEC));
+  ABSL_CHECK_OK(WriteAll(memory, bytes, "input"));
+  const JobFile file =
+      ParseJob(absl::StrCat("{optimizer: {lr: 1}, model: {layers: [",
+                            bytes.size() % 2 == 0 ? "" : "embedding: {dim: 2}, ",
+                            "linear: {out_features: ", kClasses, "}]}, data: {standardize: false, ",
+                            "train: {path: /proc/self/fd/", memory.get(), "}}}"),
+               "job")
+          .value();
+  const auto make_graph = [&](const v1::Preprocessing& found) { return BuildGraph(file, found); };
+  ASSIGN_OR_RETURN(const JobData data,
+                   LoadJobData(file.job, {}, std::nullopt, {.make_graph = make_graph}));
+  CheckSound(data.train);
+  ABSL_CHECK_EQ(data.train.feature_count(), data.made_graph.input_shape(0));
+  ABSL_CHECK_EQ(data.train.key_count(), data.made_graph.tables_size());
+  for (const bool labelled : {false, true}) {
+    const auto again = LoadOtherData(file.job, data.made_graph, data.preprocessing,
+                                     file.job.data().train(), labelled);
+    ABSL_CHECK(IsClean(again.status())) << again.status();
+    if (again.ok()) CheckSound(*again);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status RunArray(std::string_view bytes) {
   SpoolBudget budget;
   ASSIGN_OR_RETURN(const Bytes file, Gunzip({bytes, nullptr}, budget));
@@ -128,6 +154,12 @@ std::string Unbase(std::string_view text) {
   return bytes;
 }
 
+std::string Unpack(std::string_view text) {
+  const std::string packed = Unbase(text);
+  SpoolBudget budget;
+  return std::string(Gunzip({packed, nullptr}, budget).value().view);
+}
+
 std::string Utf16(std::string_view ascii) {
   std::string text = "\xff\xfe";
   for (const char c : ascii) text += {c, '\0'};
@@ -161,6 +193,26 @@ constexpr std::string_view kCompressedNpz =
     "AAAAeS5ucHlQSwUGAAAAAAIAAgBmAAAA+wAAAAAA";
 constexpr std::string_view kGzippedIdx = "H4sIAAAAAAAC/2Ng4GBkYGBgYmQCAHT8iWIKAAAA";
 
+// From PyArrow and gzip, of a = ['u', null, 'v'] as a dictionary, b = [1.5, 2, null] and y = [0, 1,
+// 0].
+constexpr std::string_view kParquet =
+    "H4sIAAAAAAACA3WRwUoDMRCGJ9kYylJwkU5oYA+5NFiwpQpFDwvqfQ/Fcy/bslAL2jW1K30fzz6Oz+AjeHSy66qldkjm"
+    "z2Tmm5Bkcnt3jgI72ElJ4ASAAcDGuxIlhhhOSTjNqMrHlAiOWMApMmgaqLbP6+/FzUE0OIDW53r7RWEHlaxCdTqGrlzP"
+    "F/lDhhKw3eNdlvUg9TUY+mgGKLxuQUkd68RCjG09BhlpKkXaVUu1tFe21T/z7ZEDuYgkUUJLbbmgXp4KG2pWUaUq7Ruz"
+    "bg/r/4VEA21/oFduP9i/FEii1DtX0rZI4NQUmXva5M+DeVEMMudWL6bM3fp+9WguLoej4UgndNN6wDE92oR+8AuU7pEf"
+    "xgEAAA==";
+constexpr std::string_view kArrowStream =
+    "H4sIAAAAAAACA3VSS07DQAx9k5mkFZpFFxGaBYseo7t20WUXXAHOAEhILDkMB+IQHIHd8Ow4aWIaR45j+z3/lFprRQB2"
+    "ELlDRocWW35RQkKiuRAjNlI/qWeq+N/CRWiE21tMadR36ovmEU6Q+j2rdtiwg3hDvxDFFsd9Jk6wnUYaYsvElTrGbaWn"
+    "1H5w/Cfqlo9E5Z3Vz9SN+gLbazZNPI5av2wPKKe3S2Tlo0maK5YfLjTUH29XiEyWuVi8wVUi1iWb3Zmd84Lzb8Vf3657"
+    "/Cz2uF/uEZPu8DhVWc79YTPMZ+1cz2H/5dzF5fcufnCzH1x+vE90ddb8UdobN/mP+z3axwkreMz+A7F/+dPnmxgDAAA=";
+constexpr std::string_view kArrowFile =
+    "H4sIAAAAAAACA91UvU7DQAz+LndJI3RDhgjdwNCRla0bqcTAUImqCzN9BkBCYuRhGHkYBh6BkZENbJ+TJqZ5AVw5jn++"
+    "72z32vVud3N7AfyQwAENWE4QUaFETW8kLiCQ2VANW0/6QnpFyv47Y+EKxrYaExjpE+m95OE6MH9LrBUWdAJ7+Tzn2SaD"
+    "3VMd11YSKag2DVjmUWzJZzL3mcHfkdb04Sg/o/iRdCE+ly0lGwYc7+FV54BgWt1EFDyKILmk+byhzN/vLlFl0MxG4wUO"
+    "4jEvUW2jdoxzxj8Wf3g8zPE5meN0OocPMsN2YJn2/aw9jHutzJl5/mnfyeSXJr4yva9Mvt+PNzxzfi/lkZ38rfu+1JcO"
+    "M/UY3YP+e8h3oJZbl+cMuKbnud43xn4owZfit4a70fybmfe//6Y6Aq3lP+YXFg3fmmoEAAA=";
+
 }  // namespace
 
 std::vector<FuzzTarget> DataTargets() {
@@ -177,6 +229,11 @@ std::vector<FuzzTarget> DataTargets() {
         "y  a  b\n\xe9 1 2\n\xc3\xa0 3 4\n", Unbase(kNpz),
         "a  b\ty\n\u22121 \t2  01\n3\u00a0 4\t1\n", Numbered()},
        AsData("[2]", "format: csv")},
+      {"columns",
+       {"a,b,c,label\nred,1.5,x y,0\n?,NA,\"z,\",1\nblue,,7,\nred,3,x y,1\n",
+        "Id;a;y\n1;caf\xe9;u\n2;;NA\n3;th\xc3\xa9;v\n"},
+       RunColumns},
+      {"arrow", {Unpack(kParquet), Unpack(kArrowStream), Unpack(kArrowFile)}, RunColumns},
       {"libsvm",
        {"1 1:0.5 4:2\n0\n0 qid:3 3:1e-3 2:1 # note\r\n", "# title\n+1 0:1\n-1 3:2"},
        AsData("[4]", "format: libsvm")},

@@ -79,7 +79,7 @@ absl::Status ImportAndExport(std::string_view file, OnnxReading reading) {
   ASSIGN_OR_RETURN(const ImportedModel model, ImportOnnx(file, "/proc/self/nothing", {}, reading));
   ABSL_CHECK_EQ(std::ssize(model.weights.span()), model.graph.size());
   ABSL_CHECK(std::ranges::all_of(model.weights.span(), [](float x) { return std::isfinite(x); }));
-  ABSL_CHECK(IsOwnExport(ExportOnnx(model.graph, model.weights, {.name = "again"}).file));
+  ABSL_CHECK(IsOwnExport(ExportOnnx(model.graph, model.weights, {.name = "again"}).value().file));
   return absl::OkStatus();
 }
 
@@ -118,7 +118,9 @@ FuzzTarget OnnxTarget() {
   for (const char* job : {kSmallJob, kBranchedJob}) {
     const Model model = MakeModel(job);
     target.seeds.push_back(
-        ExportOnnx(model.graph, model.weights, {.name = "seed", .scalings = {{2, 1}}}).file);
+        ExportOnnx(model.graph, model.weights, {.name = "seed", .scalings = {{2, 1}}})
+            .value()
+            .file);
     target.seeds.push_back(AsFromPyTorch(target.seeds.back()));
   }
   return target;
