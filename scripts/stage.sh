@@ -4,7 +4,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
 # stage FOLDER [PROGRAM...]: copies the program, its plugins, those other programs, the
 # examples, and every library that they need except glibc's and NVIDIA's. WITHOUT_TABLES=1 leaves
-# out the CSV parser and ICU's tables of encodings, which are most of the size.
+# out the readers of tables and ICU's tables of encodings, which are most of the size.
 stage() {
   local folder=$1 env program
   env=$(ensure_env environment.yml)
