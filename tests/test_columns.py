@@ -308,6 +308,13 @@ def test_numbers_never_become_categories_in_silence(tmp_path, kind, settings):
     accrual("check", job, *sets(*settings))
 
 
+def test_codes_that_are_often_digits_are_text(tmp_path):
+    tickets = [f"PC {row}" if row % 4 == 0 else row for row in range(ROWS)]
+    job = job_on(tmp_path, {**PEOPLE, "ticket": tickets})
+    assert "('ticket') has over 100 different values" in refusal(job)
+    assert "3 table(s)" in accrual("check", job, *sets(EMBEDDING)).stdout
+
+
 def test_a_column_is_judged_by_all_of_its_rows(tmp_path):
     late = [None] * 5000 + ["a", "b"] * 500
     early = ["a", "b"] * 2100 + ["7"] * 1800

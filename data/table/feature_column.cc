@@ -7,6 +7,11 @@
 #include "data/table/cell_values.h"
 
 namespace accrual {
+namespace {
+
+constexpr size_t kManyWords = 50;
+
+}  // namespace
 
 std::string BlockColumn::Place(size_t i) const {
   return absl::StrCat(file, ": row ", rows[i], ", ", head.Describe(column));
@@ -14,9 +19,16 @@ std::string BlockColumn::Place(size_t i) const {
 
 void TextCensus::Note(const Cell& cell) {
   if (LooksLikeNumber(cell)) return NoteNumber();
-  if (words_ == 0) first_word_ = cell.text;
   ++words_;
-  words_differ_ = words_differ_ || cell.text != first_word_;
+  if (first_words_.size() < kManyWords) first_words_.emplace(cell.text);
+}
+
+bool TextCensus::IsText() const {
+  if (numbers_ == 0) return words_ > 0;
+  // One word among numbers, such as "-" or "unknown", stands for a gap however often it comes.
+  if (first_words_.size() == 1) return false;
+  // Codes such as tickets' may well be mostly digits, but then far more differ than typos would.
+  return words_ > numbers_ || (4 * words_ >= numbers_ && first_words_.size() == kManyWords);
 }
 
 FeatureColumn::FeatureColumn(Options options) : options_(std::move(options)) {

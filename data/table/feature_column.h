@@ -1,6 +1,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/status/status.h>
 
 #include <optional>
@@ -38,14 +39,12 @@ class TextCensus {
   void Note(const Cell& cell);
   void NoteNumber() { ++numbers_; }
 
-  // One word among numbers, such as "-" or "unknown", stands for a gap however often it comes.
-  bool IsText() const { return words_ > numbers_ && (numbers_ == 0 || words_differ_); }
+  bool IsText() const;
 
  private:
   int64_t numbers_ = 0;
   int64_t words_ = 0;
-  std::string first_word_;
-  bool words_differ_ = false;
+  absl::flat_hash_set<std::string> first_words_;
 };
 
 // Reads one feature column through all of a table's files.
