@@ -14,10 +14,16 @@ inline constexpr std::string_view kFaultSeparator = ". Also: ";
 
 // Lets the user mend everything at once, where reading can go on after a fault.
 inline void AddFault(const absl::Status& fault, absl::Status& all) {
-  if (fault.ok()) return;
-  all = all.ok() ? fault
-                 : absl::Status(all.code(),
-                                absl::StrCat(all.message(), kFaultSeparator, fault.message()));
+  // A table may have thousands of files or columns, and all at fault.
+  constexpr size_t kMaxBytes = 16'000;
+  constexpr std::string_view kMore = "there are more; mend these, and check again";
+  if (all.ok()) {
+    all = fault;
+  } else if (!fault.ok() && !all.message().ends_with(kMore)) {
+    const bool full = all.message().size() > kMaxBytes;
+    all = {all.code(),
+           absl::StrCat(all.message(), kFaultSeparator, full ? kMore : fault.message())};
+  }
 }
 
 // For the first of `count` faults of one kind. `thing` is as in "row".

@@ -350,6 +350,26 @@ def test_numbers_that_may_be_ids_get_a_warning(tmp_path):
     assert "one-hot: '02134', '10001'" in settled.stdout
 
 
+@pytest.mark.parametrize("other", ["COBH", "Cobh.", "\N{FULLWIDTH LATIN CAPITAL LETTER C}obh"])
+def test_categories_that_look_alike_get_a_warning(tmp_path, other):
+    result = accrual("check", job_on(tmp_path, {**PEOPLE, "port": changed("port", row301=other)}))
+    assert f"('port') has both 'Cobh' and '{other}'" in result.stderr
+
+
+def test_the_faults_of_a_wide_table_are_cut_short(tmp_path):
+    columns = {**PEOPLE, **{f"x{i}": changed("fare", row2="x") for i in range(500)}}
+    lines = refusal(job_on(tmp_path, columns)).splitlines()
+    assert 20 < len(lines) < 200
+    assert "there are more; mend these" in lines[-2]
+
+
+def test_an_id_that_has_lost_digits_is_refused(tmp_path):
+    write_parquet(tmp_path / "rows.parquet", {**PEOPLE, "deck": [2.0**60, None] * 150})
+    error = refusal(save_job(tmp_path, JOB), EMBEDDING)
+    assert "row 1, column 4 ('deck')" in error
+    assert "store the column as integers or as text" in error
+
+
 def test_only_the_columns_that_are_read_need_a_plain_type(tmp_path, people):
     nested = {"tags": [[1, 2]] * ROWS, "place": [{"x": 1, "y": 2}] * ROWS}
     day = [datetime.date(2024, 1, 1 + row % 2) for row in range(ROWS)]
@@ -496,3 +516,49 @@ def test_an_export_gives_what_predict_gives(tmp_path, kind):
     train(job_on(tmp_path, old), out, *sets(*EXPORTS[kind]))
     expected = raw_outputs(out, write_csv(tmp_path / "new.csv", new))
     np.testing.assert_allclose(exported(out, new), expected, atol=1e-5)
+
+
+CLICKS = {
+    "user": (2**62 + RANDOM.integers(0, 20, ROWS)).tolist(),
+    "price": PEOPLE["age"],
+    "port": PEOPLE["port"],
+    "lived": PEOPLE["lived"],
+}
+NEW_CLICKS = {"user": [2**62, 2**62 + 1, -5, None], "price": NEW["age"], "port": NEW["port"]}
+
+
+def test_embedded_twins_give_the_same_rows(tmp_path):
+    settings = sets(EMBEDDING, "data.categorical=user")
+    for write in (write_csv, write_parquet):
+        job = save_job(tmp_path / write.__name__, JOB)
+        write(job.parent / "rows.data", CLICKS)
+        train(job, job.parent / "out", *settings)
+    text, parquet = (
+        {path.relative_to(out): path.read_bytes() for path in out.glob("**/*.safetensors")}
+        for out in (tmp_path / "write_csv/out", tmp_path / "write_parquet/out")
+    )
+    assert text == parquet
+    keys = {
+        key
+        for path in (tmp_path / "write_csv/out/tables").glob("**/*.safetensors")
+        for key in load_file(path)["keys"].tolist()
+    }
+    assert keys == {*map(key_of, CLICKS["user"] + CLICKS["port"])}
+
+
+EMBEDDED = {
+    "beside numbers": [],
+    "alone": ["data.ignore=price"],
+    "without any row": ["tables={ids: {min_count: 100000}}"],
+    "as the only layer": ["data.ignore=price", "model.layers=[embedding: {dim: 1}]"],
+}
+
+
+@pytest.mark.parametrize("kind", EMBEDDED)
+def test_an_export_holds_an_embeddings_rows(tmp_path, kind):
+    out = tmp_path / "out"
+    train(job_on(tmp_path, CLICKS), out, *sets(EMBEDDING, "data.categorical=user", *EMBEDDED[kind]))
+    expected = raw_outputs(out, write_csv(tmp_path / "new.csv", NEW_CLICKS))
+    np.testing.assert_allclose(exported(out, NEW_CLICKS), expected, atol=1e-5)
+    if kind == "as the only layer":
+        assert (expected != 0).tolist() == [[1, 1], [1, 0], [0, 1], [0, 1]]

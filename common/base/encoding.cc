@@ -91,4 +91,14 @@ std::string ComparableName(std::string_view utf8) {
   return name.tempSubStringBetween(begin, end).toUTF8String(comparable);
 }
 
+std::string FoldedName(std::string_view utf8) {
+  UErrorCode error = U_ZERO_ERROR;
+  icu::UnicodeString name = icu::UnicodeString::fromUTF8(ComparableName(utf8));
+  if (const icu::Normalizer2* folder = icu::Normalizer2::getNFKCCasefoldInstance(error)) {
+    name = folder->normalize(name, error);
+  }
+  std::string folded;
+  return name.toUTF8String(folded);
+}
+
 }  // namespace accrual

@@ -23,4 +23,7 @@ std::string DecodeName(std::string_view name);
 // Unicode whitespace.
 std::string ComparableName(std::string_view utf8);
 
+// The same, and without case, width and other such differences that readers pass over.
+std::string FoldedName(std::string_view utf8);
+
 }  // namespace accrual

@@ -101,8 +101,8 @@ bool LooksLikeNumber(const Cell& cell) {
                                          {{"€", ""}, {"£", ""}, {"¥", ""}, {"₹", ""}, {"’", ""}});
   // Several points alone are more likely a version, a date or an address.
   const bool has_comma = absl::StrContains(bare, ',');
-  std::erase_if(bare,
-                [&](char c) { return absl::StrContains("$%()<>~', ", c) || (has_comma && c == '.'); });
+  std::erase_if(
+      bare, [&](char c) { return absl::StrContains("$%()<>~', ", c) || (has_comma && c == '.'); });
   if (bare.ends_with('-')) bare.pop_back();
   return ParseNumber(bare).has_value();
 }

@@ -1,8 +1,12 @@
 #include "data/table/table.h"
 
+#include <absl/strings/strip.h>
+
 #include <algorithm>
+#include <map>
 #include <vector>
 
+#include "common/base/encoding.h"
 #include "common/base/status.h"
 #include "common/job/columns.h"
 #include "data/faults.h"
@@ -14,6 +18,18 @@ namespace accrual {
 namespace {
 
 using Kind = FeatureColumn::Kind;
+
+// They are not merged, since codes such as "m" and "M" may well differ.
+void WarnOfLookalikes(const std::string& column, const std::vector<std::string>& categories) {
+  std::map<std::string, std::string_view> seen;
+  for (const std::string& category : categories) {
+    const std::string folded = FoldedName(category);
+    const auto [first, is_new] = seen.emplace(absl::StripSuffix(folded, "."), category);
+    if (is_new || first->first.empty()) continue;
+    return WarnOfData(column, " has both ", Quoted(first->second), " and ", Quoted(category),
+                      ", which are two categories; if they are one, spell it one way");
+  }
+}
 
 class TableReader {
  public:
@@ -172,6 +188,8 @@ class TableReader {
     for (size_t i = 0; i < pass_->columns().size(); ++i) {
       const FeatureColumn& column = pass_->columns()[i];
       if (const std::string warning = column.Warning(); !warning.empty()) WarnOfData(warning);
+      if (pass_->learns() && !column.categories().empty())
+        WarnOfLookalikes(Describe(i), column.categories());
       const std::optional<CountingColumn>& count = column.count();
       if (!count || count->Counts() || std::ranges::count(layout().kept, layout().features[i]) > 0)
         continue;

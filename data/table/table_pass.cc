@@ -13,9 +13,6 @@ namespace {
 
 using Kind = FeatureColumn::Kind;
 
-// Faults of single files are reported up to this many bytes, since there may be thousands of files.
-constexpr size_t kMaxFaultBytes = 4000;
-
 Kind KindOfKnown(const ColumnInputs& column) {
   if (column.is_number()) return Kind::kNumber;
   return column.Is(v1::ColumnEncoding::ONE_HOT) ? Kind::kOneHot : Kind::kEmbedded;
@@ -91,9 +88,8 @@ absl::Status TablePass::ReadFile(const std::string& name, std::string_view conte
   places.reserve(layout.labels.size());
   for (const size_t column : layout.labels) places.push_back(layout.Describe(column));
   labels_.EndFile(name, std::move(places));
-  for (const absl::Status& fault : {file->faults(), open.marks.CheckCertain()}) {
-    if (faults_.message().size() < kMaxFaultBytes) AddFault(Annotate(fault, name), faults_);
-  }
+  AddFault(Annotate(file->faults(), name), faults_);
+  AddFault(Annotate(open.marks.CheckCertain(), name), faults_);
   return absl::OkStatus();
 }
 

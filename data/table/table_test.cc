@@ -74,7 +74,8 @@ TEST(CellTest, AFloatHoldsOnlySmallIds) {
 }
 
 TEST(CellTest, TellsSpoiledNumbersFromText) {
-  for (const char* text : {"5", "$5", "12 %", "1,234.5", "1.234,5", "1 000", "(3.5)", "5 €", "<0.1", "inf"})
+  for (const char* text :
+       {"5", "$5", "12 %", "1,234.5", "1.234,5", "1 000", "(3.5)", "5 €", "<0.1", "inf"})
     EXPECT_TRUE(LooksLikeNumber(Text(text))) << text;
   for (const char* text : {"C85", "10-19", "2024-01-31", "10.0.0.1", "68fd1e64", "-", "12:30"})
     EXPECT_FALSE(LooksLikeNumber(Text(text))) << text;
