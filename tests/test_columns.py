@@ -181,6 +181,7 @@ TWINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*[Ff]eather")
 @pytest.mark.parametrize("twin", TWINS)
 def test_a_twin_gives_the_same_bytes(tmp_path, people, twin):
@@ -508,6 +509,7 @@ EXPORTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EXPORTS)
 def test_an_export_gives_what_predict_gives(tmp_path, kind):
     offset = 1_700_000_000 if kind == "large numbers" else 0
@@ -554,6 +556,7 @@ EMBEDDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", EMBEDDED)
 def test_an_export_holds_an_embeddings_rows(tmp_path, kind):
     out = tmp_path / "out"
