@@ -16,7 +16,6 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
-from bench.click_model import DIM, FIELDS, INIT, LR, WARMUP_STEPS, make_mlp
 from torch import Tensor, nn
 from torch.distributed import rpc
 from torch.distributed.nn.api.remote_module import RemoteModule
@@ -26,6 +25,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits as click_loss
 from torch.nn.parallel import DistributedDataParallel
 
 from bench import click_model
+from bench.click_model import DIM, FIELDS, INIT, LR, WARMUP_STEPS, make_mlp
 from bench.common import keep_freed_memory
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -17,9 +17,9 @@ import pyarrow
 import pyarrow.parquet
 import torch
 import yaml
-from bench.click_model import DIM, FIELDS, LR
 
 from bench import click_model
+from bench.click_model import DIM, FIELDS, LR
 from bench.common import (
     BINARY,
     ROOT,

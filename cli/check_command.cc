@@ -135,7 +135,7 @@ absl::Status Run(const Flags& flags) {
   const absl::StatusOr<JobData> loaded =
       LoadJobData(job, checked.graph, flags.data_root, {.make_graph = make_graph});
   absl::Status faults = loaded.status();
-  if (!checked.graph.nodes().empty()) AddFault(InitialModel(checked).status(), faults);
+  if (!checked.graph.nodes().empty()) AddFault(CheckInitialModel(checked), faults);
   if (!faults.ok()) return Report(faults);
   const JobData& data = *loaded;
   RETURN_IF_ERROR(DecodeImages(data.train));

@@ -206,8 +206,10 @@ def test_a_stored_model_predicts_as_pytorch_does_from_its_files(tmp_path):
 
     shutil.rmtree(out / "best-tables")
     assert "best.safetensors needs its tables" in accrual("eval", out, "--best", code=2).stderr
+    accrual("export", out, tmp_path / "best.safetensors", "--best", code=2)
     shutil.copytree(out / "tables", out / "best-tables")
     assert "belongs to other weights" in accrual("eval", out, "--best", code=2).stderr
+    accrual("export", out, tmp_path / "best.safetensors", "--best", code=2)
     (out / "tables/ids/user.0000.safetensors").write_bytes(b"")
     assert "user.0000.safetensors is damaged" in accrual("eval", out, code=2).stderr
     (out / "model.safetensors").unlink()  # As if the run had not finished.
@@ -255,6 +257,8 @@ def test_a_new_run_starts_from_another_ones_rows(tmp_path):
     still = sets("tables.ids={optimizer: {type: sparse_adam, lr: 0}, min_count: 1000}")
     train(job, tmp_path / "other", *longer, *still, "--resume-from", first)
     train(job, tmp_path / "init", *still, *sets(f"model.init={first}/model.safetensors"))
+    own = sets(f"model.init={tmp_path}/init/model.safetensors")
+    train(job, tmp_path / "init", *still, *own, "--overwrite")
     for out in (tmp_path / "other", tmp_path / "init"):
         for column in COLUMNS:
             torch.testing.assert_close(read_table(out, column), read_table(first, column))
@@ -266,6 +270,16 @@ def test_a_new_run_starts_from_another_ones_rows(tmp_path):
         first,
     ]
     accrual("train", job, "--out", tmp_path / "fewer", *flags, code=2)
+
+
+def test_model_init_needs_its_tables(tmp_path):
+    job = click_job(tmp_path / "job")
+    train(job, tmp_path / "first")
+    shutil.rmtree(tmp_path / "first/tables")
+    init = sets(f"model.init={tmp_path}/first/model.safetensors")
+    for command in (["check"], ["train", "--out", tmp_path / "out"]):
+        assert "name ids in model.init_except" in accrual(*command, job, *init, code=2).stderr
+    train(job, tmp_path / "out", *init, *sets("model.init_except=[ids]"))
 
 
 def test_overwriting_removes_only_the_runs_own_tables(tmp_path):

@@ -66,7 +66,10 @@ absl::StatusOr<Address> ServerFlags::ListenAddress() const {
 
 absl::StatusOr<size_t> ServingFlags::TableMemory(double default_share) const {
   if (!table_memory.empty()) return ParseSize("--table-memory", table_memory);
-  return static_cast<size_t>(default_share * static_cast<double>(UsableMemory()));
+  // Shard 0 holds up to five copies of a file while it writes the tables out.
+  constexpr double kForOutput = 320 << 20;
+  const double share = default_share * static_cast<double>(UsableMemory());
+  return static_cast<size_t>(std::max(share - kForOutput, share / 4));
 }
 
 void ServingFlags::AddTo(CLI::App& app) {

@@ -29,7 +29,7 @@ struct ServingFlags {
   std::string table_memory;
 
   void AddTo(CLI::App& app);
-  // In bytes. By default, the tables get that share of the usable memory.
+  // In bytes. By default, the tables get about that share of the usable memory.
   absl::StatusOr<size_t> TableMemory(double default_share) const;
 };
 

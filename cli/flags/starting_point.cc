@@ -150,32 +150,21 @@ absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& o
 }
 
 // The tables beside the file of `model.init`.
-absl::StatusOr<RowBlocks> InitialRows(const CheckedJob& job) {
-  const v1::Graph& graph = job.graph;
-  const v1::Model& model = job.file.job.model();
-  if (graph.tables().empty() || !model.has_init()) return RowBlocks();
-  // All are of one layer.
-  ASSIGN_OR_RETURN(const std::vector<bool> skipped, SkippedByInit(job.file, graph));
-  if (skipped.back()) return RowBlocks();
-  ASSIGN_OR_RETURN(const auto path, ExpandPath(model.init(), job.file.job.folder()));
-  const absl::StatusOr<RowSet> tables =
-      ReadTables(*OpenDisk(path.parent_path()), graph, path.filename().string());
-  if (!tables.ok()) {
-    return BadInput(job.file.locations.Describe("model.init"), ": ", tables.status().message(),
+absl::Status VisitInitialRows(const JobFile& file, const v1::Graph& graph, RowBlockSink visit) {
+  ASSIGN_OR_RETURN(const auto path, ExpandPath(file.job.model().init(), file.job.folder()));
+  const absl::StatusOr<std::set<int>> found =
+      VisitTables(*OpenDisk(path.parent_path()), graph, path.filename().string(), visit);
+  if (absl::IsInvalidArgument(found.status())) {
+    return BadInput(file.locations.Describe("model.init"), ": ", found.status().message(),
                     ". To start with empty tables, name ", graph.tables(0).name(),
                     " in model.init_except");
   }
-  RowBlocks blocks;
-  for (int i = 0; i < graph.tables_size(); ++i) {
-    if (const auto found = tables->find(i); found != tables->end()) {
-      const RowList& rows = found->second;
-      AppendStartRows(i, graph.tables(i).dim(), rows.ids, rows.values.data(), blocks);
-    } else {
-      spdlog::warn("model.init has no rows of {}, which starts empty",
-                   DescribeTable(graph.tables(i)));
-    }
+  for (int i = 0; found.ok() && i < graph.tables_size(); ++i) {
+    if (found->contains(i)) continue;
+    spdlog::warn("model.init has no rows of {}, which starts empty",
+                 DescribeTable(graph.tables(i)));
   }
-  return blocks;
+  return found.status();
 }
 
 }  // namespace
@@ -183,8 +172,17 @@ absl::StatusOr<RowBlocks> InitialRows(const CheckedJob& job) {
 absl::StatusOr<Checkpoint> InitialModel(const CheckedJob& job) {
   ASSIGN_OR_RETURN(HostBuffer weights, InitialWeights(job.file, job.graph));
   Checkpoint initial = FromWeights(std::move(weights));
-  ASSIGN_OR_RETURN(initial.rows, InitialRows(job));
+  if (job.graph.tables().empty() || !job.file.job.model().has_init()) return initial;
+  ASSIGN_OR_RETURN(const std::vector<bool> skipped, SkippedByInit(job.file, job.graph));
+  // All tables are of one layer.
+  if (!skipped.back()) initial.more_rows = std::bind_front(VisitInitialRows, job.file, job.graph);
   return initial;
+}
+
+absl::Status CheckInitialModel(const CheckedJob& job) {
+  ASSIGN_OR_RETURN(const Checkpoint initial, InitialModel(job));
+  if (!initial.more_rows) return absl::OkStatus();
+  return initial.more_rows([](const RowBlocks&) { return absl::OkStatus(); });
 }
 
 absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const Disk& disk,

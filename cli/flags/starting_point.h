@@ -25,5 +25,7 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
 
 // The weights and rows that a new run starts from, unless it resumes from another.
 absl::StatusOr<Checkpoint> InitialModel(const CheckedJob& job);
+// Reads all of that.
+absl::Status CheckInitialModel(const CheckedJob& job);
 
 }  // namespace accrual

@@ -110,7 +110,13 @@ absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::
   ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
   if (!name.empty()) {
     ASSIGN_OR_RETURN(const Bytes bytes, disk->Read(name));
-    RETURN_IF_ERROR(CopyTables(*disk, name, *out, file.filename().string()));
+    const auto manifest = CheckpointStore(*disk).NewestManifest().value_or(std::nullopt);
+    if (manifest ? HasTableFiles(manifest->graph()) : UpdateOfTables(*disk, name).has_value()) {
+      // That checks that they belong together.
+      if (manifest && !IsExternal(manifest->job()))
+        RETURN_IF_ERROR(LoadTrainedModel(flags).status());
+      RETURN_IF_ERROR(CopyTables(*disk, name, *out, file.filename().string()));
+    }
     return out->Write(file.filename().string(), {bytes.view});
   }
   ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));

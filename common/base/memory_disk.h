@@ -49,8 +49,15 @@ class MemoryDisk : public Disk {
   absl::Status Sync(std::string_view) override { return absl::OkStatus(); }
 
   absl::Status Rename(std::string_view from, std::string_view to) override {
-    files[std::string(to)] = files.at(std::string(from));
-    return Remove(from);
+    std::map<std::string, std::string, std::less<>> moved;
+    std::erase_if(files, [&](const auto& entry) {
+      const auto& [name, content] = entry;
+      if (name != from && !name.starts_with(absl::StrCat(from, "/"))) return false;
+      moved[absl::StrCat(to, name.substr(from.size()))] = content;
+      return true;
+    });
+    for (const auto& [name, content] : moved) files[name] = content;
+    return moved.empty() ? absl::NotFoundError(PathOf(from) + ": is missing") : absl::OkStatus();
   }
 
   absl::Status Remove(std::string_view name) override {

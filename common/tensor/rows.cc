@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "common/base/denormals.h"
+
 namespace accrual {
 namespace {
 
@@ -78,6 +80,7 @@ void AppendIds(std::string_view bytes, std::vector<RowId>& ids) {
 }
 
 void AddRows(RowSet& sum, const RowSet& term) {
+  const ScopedFlushDenormals flush;  // Workers and servers must get the same bits.
   for (const auto& [table, rows] : term) sum[table] = Merge(sum[table], rows);
 }
 

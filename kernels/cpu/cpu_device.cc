@@ -10,9 +10,9 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "common/base/denormals.h"
 #include "common/base/status.h"
 #include "kernels/cpu/conv_pool.h"
-#include "kernels/cpu/denormals.h"
 #include "kernels/cpu/layers.h"
 #include "kernels/cpu/primitive.h"
 #include "kernels/cpu/vector_math.h"

@@ -5,7 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/cpu/denormals.h"
+#include "common/base/denormals.h"
 
 namespace accrual {
 namespace {

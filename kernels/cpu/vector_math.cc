@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/cpu/denormals.h"
+#include "common/base/denormals.h"
 #include "kernels/cpu/highway_targets.h"
 
 // Highway includes this file again for each instruction set.

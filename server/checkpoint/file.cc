@@ -84,14 +84,20 @@ std::string CheckpointName::path() const { return absl::StrCat(kCheckpointFolder
 
 uint64_t Checksum(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
+absl::Status WriteStartRows(Disk& disk, Checkpoint& checkpoint) {
+  if (checkpoint.rows.empty() && !checkpoint.more_rows) return absl::OkStatus();
+  v1::Manifest& manifest = checkpoint.manifest;
+  RowFileWriter writer(disk, absl::StrCat(CheckpointName::Of(manifest).file(), kStartRowsSuffix));
+  const auto append = [&](const RowBlocks& blocks) { return writer.Append(blocks); };
+  RETURN_IF_ERROR(append(checkpoint.rows));
+  if (checkpoint.more_rows) RETURN_IF_ERROR(checkpoint.more_rows(append));
+  manifest.clear_row_files();
+  ASSIGN_OR_RETURN(*manifest.add_row_files(), writer.Finish());
+  return absl::OkStatus();
+}
+
 absl::Status WriteCheckpoint(Disk& disk, Checkpoint checkpoint) {
   v1::Manifest& manifest = checkpoint.manifest;
-  if (!checkpoint.rows.empty()) {
-    RowFileWriter writer(disk, absl::StrCat(CheckpointName::Of(manifest).file(), kStartRowsSuffix));
-    RETURN_IF_ERROR(writer.Append(checkpoint.rows));
-    manifest.clear_row_files();
-    ASSIGN_OR_RETURN(*manifest.add_row_files(), writer.Finish());
-  }
   manifest.clear_checksums();
   std::vector<std::string_view> parts(1);
   for (const HostBuffer& buffer : checkpoint.buffers) {

@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <compare>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -49,11 +50,15 @@ struct Checkpoint {
   std::vector<HostBuffer> buffers;
   // Those of the manifest's row files. A later record of an id replaces an earlier one.
   RowBlocks rows = {};
+  // Only for WriteStartRows: yields further rows, which need not fit in memory.
+  std::function<absl::Status(RowBlockSink)> more_rows = {};
 };
 
 uint64_t Checksum(std::string_view bytes);
 
-// Fills in the checksums. Any `rows` go into a new file, in place of those that the manifest names.
+// Writes any rows to one new file, which the manifest then names alone.
+absl::Status WriteStartRows(Disk& disk, Checkpoint& checkpoint);
+// Fills in the checksums. The manifest's row files must have been written.
 absl::Status WriteCheckpoint(Disk& disk, Checkpoint checkpoint);
 
 // These two fail with kDataLoss if the file is damaged or unreadable, and count one of a later

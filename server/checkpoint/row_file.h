@@ -1,6 +1,7 @@
 // The files in which checkpoints keep the rows of tables. docs/formats.md describes their bytes.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/statusor.h>
 #include <absl/strings/cord.h>
 
@@ -64,6 +65,7 @@ struct RowBlock {
 };
 
 using RowBlocks = std::vector<RowBlock>;
+using RowBlockSink = absl::FunctionRef<absl::Status(const RowBlocks&)>;
 using RowFiles = google::protobuf::RepeatedPtrField<v1::RowFile>;
 
 // Of blocks of one table's values, in which no id comes twice.

@@ -219,7 +219,9 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
   Checkpoint checkpoint = MakeFirstCheckpoint(std::move(source), job_, graph_, first);
   checkpoint.manifest.set_run(options_.new_run);
   checkpoint.manifest.set_incarnation(incarnation);
-  RETURN_IF_ERROR(ClearFolder(runtime_.disk));
+  // First, since they may come from the run that this one replaces.
+  RETURN_IF_ERROR(WriteStartRows(runtime_.disk, checkpoint));
+  RETURN_IF_ERROR(ClearFolder(runtime_.disk, CheckpointName::Of(checkpoint.manifest).file()));
   if (!constants.empty()) RETURN_IF_ERROR(runtime_.disk.Write(kConstantsFile, {constants}));
   return WriteCheckpoint(runtime_.disk, std::move(checkpoint));
 }

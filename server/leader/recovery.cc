@@ -159,7 +159,7 @@ v1::Order::Start StartOrder(const v1::Manifest& manifest) {
 
 Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector<v1::Shard>& shards,
                       const Followers& followers) {
-  auto& [manifest, buffers, rows] = recovery.checkpoint;
+  auto& [manifest, buffers, rows, more_rows] = recovery.checkpoint;
   v1::Order::Start start = StartOrder(manifest);
   start.set_lease_seconds(lease_seconds);
   for (const v1::Shard& shard : shards | std::views::drop(1)) {

@@ -320,20 +320,23 @@ void RoundLoop::BeginValidation() {
 
 // Leaves it open while the weights and their tables are on their way.
 absl::Status RoundLoop::EndValidation(const Validation& validation) {
+  const int64_t version = shards_.served_version();
   std::optional<HostBuffer> best = HostBuffer();
   if (validation_rows_ > 0) {
     if (!validation_total_) validation_total_ = validation.Total();
     RETURN_IF_ERROR(CheckHasBestMetric(context_.job, *validation_total_));
     if (IsBetter(context_.job, *validation_total_, writer_.record().best())) {
+      if (abandons_validation()) return absl::OkStatus();
       if (!best_weights_) best_weights_ = shards_.Gather();
       if (!best_weights_) return absl::OkStatus();
-      ASSIGN_OR_RETURN(best, tables_.Export(kBestModelFile, *best_weights_));
+      ASSIGN_OR_RETURN(best, tables_.Export(BestTables::AsideName(version), *best_weights_));
+      if (best) RETURN_IF_ERROR(writer_.ReplaceBestTables(version));
     }
   }
   if (!best) return absl::OkStatus();
   best_weights_.reset();
   if (validation.stops()) writer_.record().set_stopped(true);
-  writer_.Validated(shards_.served_version(), validation.ends_epoch(),
+  writer_.Validated(version, validation.ends_epoch(),
                     std::exchange(validation_total_, std::nullopt), *std::move(best));
   validation_.reset();
   Pin(false);
@@ -417,8 +420,9 @@ void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t v
 // A finished job is checkpointed too, so that its epochs can be raised.
 absl::Status RoundLoop::Finish() {
   writer_.PauseTraining();
-  if (checkpointer_.writing() || (validation_ && !scheduler_.validating())) return absl::OkStatus();
-  if (finished()) written_constants_.clear();
+  const bool gathering = validation_ && !scheduler_.validating() && !abandons_validation();
+  if (checkpointer_.writing() || gathering) return absl::OkStatus();
+  if (finished() || abandons_validation()) written_constants_.clear();
   if (!written_constants_.empty()) return GatherState();
   if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
     checkpointer_.Begin(incarnation(), mark(), now());

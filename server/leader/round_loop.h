@@ -108,6 +108,8 @@ class RoundLoop {
   absl::Status Validate();
   void BeginValidation();
   absl::Status EndValidation(const Validation& validation);
+  // A halt cannot wait until the best version's tables are written. The validation comes again.
+  bool abandons_validation() const { return halting_ && !context_.graph.tables().empty(); }
   bool stopping() const;
   bool finished() const;
   int64_t StepOf(int64_t round) const { return plan_.stream() ? version() : round; }

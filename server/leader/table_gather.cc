@@ -90,7 +90,11 @@ absl::StatusOr<std::optional<HostBuffer>> TableGather::Export(std::string_view w
                [state, weights, has_files, update = shards_.served_version()] {
                  return has_files ? state->writer.Finish(update, weights) : absl::OkStatus();
                }});
-    if (has_files) InBackground([state] { return state->writer.Begin(); });
+    if (has_files) {
+      InBackground([state, &disk = runtime_.disk, file = std::string(weights_file)] {
+        return ClearTables(disk, state->graph, file);
+      });
+    }
   }
   ASSIGN_OR_RETURN(const bool ended, Advance());
   return ended ? std::optional(std::exchange(whole_weights_, {})) : std::nullopt;

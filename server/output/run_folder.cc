@@ -151,7 +151,7 @@ absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job
   return differences.empty() ? absl::OkStatus() : DifferentJob(disk, differences);
 }
 
-absl::Status ClearFolder(Disk& disk) {
+absl::Status ClearFolder(Disk& disk, std::string_view spared) {
   for (const std::string_view file : {kSummaryFile, kModelFile, kBestModelFile, kTrainedFile,
                                       kEmaFile, kMetricsFile, kModelInfoFile}) {
     RETURN_IF_ERROR(disk.Remove(file));
@@ -160,7 +160,8 @@ absl::Status ClearFolder(Disk& disk) {
     RETURN_IF_ERROR(RemoveTables(disk, file));
   ASSIGN_OR_RETURN(const std::vector<std::string> files, disk.List(kCheckpointFolder));
   for (const std::string& file : files) {
-    if (!CheckpointName::Parse(absl::StripSuffix(WithoutRowSuffix(file), kPartialSuffix))) continue;
+    const std::string_view stem = absl::StripSuffix(WithoutRowSuffix(file), kPartialSuffix);
+    if (!CheckpointName::Parse(stem) || stem == spared) continue;
     RETURN_IF_ERROR(disk.Remove(absl::StrCat(kCheckpointFolder, "/", file)));
   }
   RETURN_IF_ERROR(disk.Remove(kConstantsFile));

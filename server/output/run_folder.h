@@ -64,8 +64,8 @@ std::vector<std::string> ResumeDifferences(const v1::Job& stored, v1::Job job);
 absl::Status DifferentJob(const Disk& disk, const std::vector<std::string>& differences);
 absl::Status CheckSameJob(const Disk& disk, const v1::Job& stored, const v1::Job& job);
 
-// Removes the earlier run's results and checkpoints.
-absl::Status ClearFolder(Disk& disk);
+// Removes the earlier run's results and checkpoints, apart from the files of checkpoint `spared`.
+absl::Status ClearFolder(Disk& disk, std::string_view spared);
 // Whether the folder has a job.yaml that says anything else.
 bool HoldsOtherText(const Disk& disk, const v1::Job& job);
 // Makes the folder that of an unfinished run of `job`, which was `before` at its checkpoint.

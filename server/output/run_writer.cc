@@ -51,13 +51,13 @@ RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string
       on_progress_(watchers.on_progress),
       metrics_log_(disk_, position.version(), record_, watchers.on_lines),
       best_file_(disk_, graph_, record_.best_checksum(), constants),
+      best_tables_(disk_, graph_,
+                   record_.has_best() ? std::optional(record_.best_version()) : std::nullopt),
       created_at_(clock_()),
       fraction_before_(Fraction()),
       at_last_line_(position) {
-  // Only one version's tables are kept. A better one that has replaced them will be reached again.
-  const bool has_tables =
-      !HasTableFiles(graph) || UpdateOfTables(disk_, kBestModelFile) == record_.best_version();
-  if (record_.has_best() && (best_file_.checksum() == 0 || !has_tables)) {
+  if (record_.has_best() &&
+      (best_file_.checksum() == 0 || !best_tables_.Holds(record_.best_version()))) {
     spdlog::warn("{} is not that of epoch {} any more, so the search for the best starts over",
                  Printable(disk_.PathOf(kBestModelFile)), record_.best_epoch());
     record_.clear_best();
@@ -67,6 +67,7 @@ RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string
 v1::Record RunWriter::RecordForCheckpoint() {
   best_file_.Flush().IgnoreError();  // There may be space again. End reports it if not.
   best_file_.OnCheckpointBegun();
+  best_tables_.OnCheckpointBegun();
   v1::Record copy = record_;
   copy.set_best_checksum(best_file_.checksum());
   copy.set_training_seconds(TrainingSeconds());
@@ -117,6 +118,7 @@ void RunWriter::WorkerLeft(const Worker& worker, const absl::Status& reason) {
 
 void RunWriter::Checkpointed(int64_t version) {
   best_file_.OnCheckpointWritten();
+  best_tables_.OnCheckpointWritten();
   Append("checkpoint", {{"version", version}});
 }
 

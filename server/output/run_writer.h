@@ -11,6 +11,7 @@
 #include "proto/checkpoint.pb.h"
 #include "server/event.h"
 #include "server/output/best_file.h"
+#include "server/output/best_tables.h"
 #include "server/output/metrics_log.h"
 #include "server/output/progress.h"
 #include "server/output/time_split.h"
@@ -56,6 +57,8 @@ class RunWriter {
 
   // Once the weights include these examples.
   void Trained(int64_t round, const v1::Score& score);
+  // Before Validated, for a version that is the best so far. See BestTables.
+  absl::Status ReplaceBestTables(int64_t version) { return best_tables_.Replace(version); }
   // `score` is empty if the job has no validation data. `best` holds the version's whole weights,
   // as WithTableTensors lays them out, if it is better than the record's best.
   void Validated(int64_t version, bool ends_epoch, const std::optional<v1::Score>& score,
@@ -88,6 +91,7 @@ class RunWriter {
   const std::function<void(const Progress&)> on_progress_;
   MetricsLog metrics_log_;
   BestFile best_file_;
+  BestTables best_tables_;
 
   const double created_at_;
   const double fraction_before_;

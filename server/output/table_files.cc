@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "common/base/status.h"
 #include "common/job/tables.h"
@@ -73,6 +72,12 @@ Json ReadIndex(const Disk& disk, const std::string& folder) {
   return index.is_object() && index["update"].is_number_integer() ? index : Json();
 }
 
+absl::Status NoTables(const Disk& disk, std::string_view weights_file) {
+  return BadInput(disk.PathOf(absl::StrCat(TablesFolderOf(weights_file), kIndexFile)),
+                  " is missing or damaged, and ", weights_file,
+                  " needs its tables; copy that folder too, or let the run finish");
+}
+
 // From the tables' folder. An index that was edited cannot lead out of it.
 std::vector<std::string> FilesOf(const Json& index) {
   std::vector<std::string> names;
@@ -86,30 +91,25 @@ std::vector<std::string> FilesOf(const Json& index) {
 }
 
 // May throw Json::exception.
-absl::StatusOr<RowList> ReadTable(const Disk& disk, const std::string& folder, const Json& files,
-                                  size_t dim) {
-  RowBlocks blocks;
-  RowBlockBuilder builder({.floats = static_cast<uint32_t>(dim)});
-  std::vector<float> row(dim);
-  for (const Json& entry : files) {
-    const std::string path = absl::StrCat(folder, "/", entry.at("name").get<std::string>());
-    ASSIGN_OR_RETURN(const Bytes file, disk.Read(path));
-    const auto rows = std::min(entry.at("rows").get<size_t>(), file.view.size());
-    const size_t keys = HeaderOf(rows, dim).size();
-    const size_t values = keys + rows * sizeof(int64_t);
-    if (file.view.size() != values + rows * dim * sizeof(float) ||
-        entry.at("checksum") != Hex(Checksum(file.view))) {
-      return BadInput(disk.PathOf(path), " is damaged or was changed; restore it from a copy");
-    }
-    for (size_t i = 0; i < rows; ++i) {
-      int64_t key = 0;
-      std::memcpy(&key, &file.view[keys + i * sizeof(key)], sizeof(key));
-      std::memcpy(row.data(), &file.view[values + i * dim * sizeof(float)], dim * sizeof(float));
-      builder.Add(IdOfKey(key), row.data());
-    }
+absl::StatusOr<RowBlocks> ReadRows(const Disk& disk, const std::string& folder, const Json& entry,
+                                   int table, size_t dim) {
+  const std::string path = absl::StrCat(folder, "/", entry.at("name").get<std::string>());
+  ASSIGN_OR_RETURN(const Bytes file, disk.Read(path));
+  const auto rows = std::min(entry.at("rows").get<size_t>(), file.view.size());
+  const size_t keys = HeaderOf(rows, dim).size();
+  const size_t values = keys + rows * sizeof(int64_t);
+  if (file.view.size() != values + rows * dim * sizeof(float) ||
+      entry.at("checksum") != Hex(Checksum(file.view))) {
+    return BadInput(disk.PathOf(path), " is damaged or was changed; restore it from a copy");
   }
-  builder.MoveTo(blocks);
-  return SortedRows(blocks);
+  std::vector<RowId> ids;
+  AppendIds(file.view.substr(keys, values - keys), ids);
+  for (RowId& id : ids) id = IdOfKey(static_cast<int64_t>(id));
+  RowBlocks blocks;
+  // The header's length is a multiple of 8, so the values are aligned.
+  AppendStartRows(table, dim, ids, reinterpret_cast<const float*>(file.view.data() + values),
+                  blocks);
+  return blocks;
 }
 
 }  // namespace
@@ -159,25 +159,6 @@ TableFilesWriter::TableFilesWriter(Disk& disk, const v1::Graph& graph,
   }
 }
 
-// An earlier attempt may have left files that no index lists.
-absl::Status TableFilesWriter::Begin() {
-  RETURN_IF_ERROR(disk_.Remove(absl::StrCat(folder_, kIndexFile)));
-  for (const v1::Table& table : graph_.tables()) {
-    const std::string folder = absl::StrCat(folder_, "/", Escaped(table.name()));
-    ASSIGN_OR_RETURN(const std::vector<std::string> names, disk_.List(folder));
-    for (const std::string& name : names) {
-      const std::string path = absl::StrCat(folder, "/", name);
-      std::string_view number = absl::StripSuffix(path, kPartialSuffix);
-      if (absl::ConsumePrefix(&number, absl::StrCat(folder_, "/", PrefixOf(table))) &&
-          absl::ConsumeSuffix(&number, kExtension) && number.size() == 4 &&
-          std::ranges::all_of(number, absl::ascii_isdigit)) {
-        RETURN_IF_ERROR(disk_.Remove(path));
-      }
-    }
-  }
-  return absl::OkStatus();
-}
-
 absl::Status TableFilesWriter::Write(int table, const RowList& rows) {
   const size_t dim = graph_.tables(table).dim();
   std::vector<std::pair<int64_t, size_t>> order;
@@ -210,7 +191,7 @@ absl::Status TableFilesWriter::Finish(int64_t update, const HostBuffer& weights)
 absl::Status WriteTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file,
                          int64_t update, const HostBuffer& weights, const RowSet& tables) {
   TableFilesWriter writer(disk, graph, weights_file);
-  RETURN_IF_ERROR(writer.Begin());
+  RETURN_IF_ERROR(ClearTables(disk, graph, weights_file));
   for (const auto& [index, rows] : tables) {
     const v1::Table& table = graph.tables(index);
     const int files = table.has_tensor() ? 0 : TableFileCount(table, std::ssize(rows.ids));
@@ -230,16 +211,13 @@ std::optional<int64_t> UpdateOfTables(const Disk& disk, std::string_view weights
   return index.is_null() ? std::nullopt : std::optional(index.at("update").get<int64_t>());
 }
 
-absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
-                                  std::string_view weights_file, const HostBuffer& weights) {
+absl::StatusOr<std::set<int>> VisitTables(const Disk& disk, const v1::Graph& graph,
+                                          std::string_view weights_file, RowBlockSink visit) {
   const std::string folder = TablesFolderOf(weights_file);
   const std::string path = disk.PathOf(absl::StrCat(folder, kIndexFile));
   const Json index = ReadIndex(disk, folder);
-  if (index.is_null()) {
-    return BadInput(path, " is missing or damaged, and ", weights_file, " needs its tables; copy ",
-                    "that folder too, or let the run finish");
-  }
-  RowSet tables;
+  if (index.is_null()) return NoTables(disk, weights_file);
+  std::set<int> found;
   try {
     if (index.at("format") > kIndexFormat)
       return BadInput(path, " is from a newer release; upgrade accrual");
@@ -251,17 +229,36 @@ absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
           return BadInput(path, ": ", DescribeTable(table), " has rows of ",
                           stored.at("dim").get<int>(), " where the model has ", table.dim());
         }
-        ASSIGN_OR_RETURN(tables[i], ReadTable(disk, folder, stored.at("files"), table.dim()));
+        found.insert(i);
+        for (const Json& file : stored.at("files")) {
+          ASSIGN_OR_RETURN(const RowBlocks blocks, ReadRows(disk, folder, file, i, table.dim()));
+          RETURN_IF_ERROR(visit(blocks));
+        }
       }
-    }
-    if (weights && (std::ssize(tables) != graph.tables_size() ||
-                    index.at("weights_checksum") != Hex(ChecksumOfWeights(graph, weights)))) {
-      return BadInput(path, " belongs to other weights than ", weights_file,
-                      "; take both from one run, or let the run finish");
     }
   } catch (const Json::exception&) {
     return BadInput(path, " is damaged; restore it from a copy");
   }
+  return found;
+}
+
+absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
+                                  std::string_view weights_file, const HostBuffer& weights) {
+  std::map<int, RowBlocks> by_table;
+  ASSIGN_OR_RETURN(const std::set<int> found,
+                   VisitTables(disk, graph, weights_file, [&](const RowBlocks& blocks) {
+                     for (const RowBlock& block : blocks)
+                       by_table[static_cast<int>(block.header.table)].push_back(block);
+                     return absl::OkStatus();
+                   }));
+  const std::string folder = TablesFolderOf(weights_file);
+  if (std::ssize(found) != graph.tables_size() ||
+      ReadIndex(disk, folder)["weights_checksum"] != Hex(ChecksumOfWeights(graph, weights))) {
+    return BadInput(disk.PathOf(folder), " belongs to other weights than ", weights_file,
+                    "; take both from one run, or let the run finish");
+  }
+  RowSet tables;
+  for (const int table : found) tables[table] = SortedRows(std::exchange(by_table[table], {}));
   return tables;
 }
 
@@ -270,13 +267,35 @@ absl::Status CopyTables(const Disk& from, std::string_view from_file, Disk& to,
   const std::string source = TablesFolderOf(from_file);
   const std::string target = TablesFolderOf(to_file);
   const Json index = ReadIndex(from, source);
-  if (index.is_null() || index == ReadIndex(to, target)) return absl::OkStatus();
+  if (index.is_null()) return NoTables(from, from_file);
+  if (index == ReadIndex(to, target)) return absl::OkStatus();
   RETURN_IF_ERROR(RemoveTables(to, to_file));
   for (const std::string& name : FilesOf(index)) {
     ASSIGN_OR_RETURN(const Bytes file, from.Read(absl::StrCat(source, "/", name)));
     RETURN_IF_ERROR(to.Write(absl::StrCat(target, "/", name), {file.view}));
   }
   return to.Write(absl::StrCat(target, kIndexFile), {index.dump(2), "\n"});
+}
+
+absl::Status ClearTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file) {
+  const std::string root = TablesFolderOf(weights_file);
+  RETURN_IF_ERROR(disk.Remove(absl::StrCat(root, kIndexFile)));
+  for (const v1::Table& table : graph.tables()) {
+    const std::string folder = absl::StrCat(root, "/", Escaped(table.name()));
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(folder));
+    for (const std::string& name : names) {
+      const std::string path = absl::StrCat(folder, "/", name);
+      std::string_view number = absl::StripSuffix(path, kPartialSuffix);
+      if (absl::ConsumePrefix(&number, absl::StrCat(root, "/", PrefixOf(table))) &&
+          absl::ConsumeSuffix(&number, kExtension) && number.size() == 4 &&
+          std::ranges::all_of(number, absl::ascii_isdigit)) {
+        RETURN_IF_ERROR(disk.Remove(path));
+      }
+    }
+    disk.Remove(folder).IgnoreError();  // A folder goes only once it is empty.
+  }
+  disk.Remove(root).IgnoreError();
+  return absl::OkStatus();
 }
 
 absl::Status RemoveTables(Disk& disk, std::string_view weights_file) {
@@ -288,7 +307,7 @@ absl::Status RemoveTables(Disk& disk, std::string_view weights_file) {
     disk.Remove(absl::StrCat(folder, "/", name.substr(0, name.find('/')))).IgnoreError();
   }
   RETURN_IF_ERROR(disk.Remove(absl::StrCat(folder, kIndexFile)));
-  disk.Remove(folder).IgnoreError();  // A folder goes only once it is empty.
+  disk.Remove(folder).IgnoreError();
   return absl::OkStatus();
 }
 

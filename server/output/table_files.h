@@ -5,10 +5,11 @@
 
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "common/base/disk.h"
-#include "common/tensor/rows.h"
+#include "server/checkpoint/row_file.h"
 
 namespace accrual {
 
@@ -27,13 +28,13 @@ void FillTensor(const v1::Table& table, const RowList& rows, const HostBuffer& w
 // Into how many equal ranges of buckets a table is cut, each with a file of its own.
 int TableFileCount(const v1::Table& table, int64_t rows);
 
-// Replaces the tables of one file of weights. They count as absent until Finish has succeeded.
+// Writes the tables of one file of weights, after ClearTables. They count as absent until Finish
+// has succeeded.
 class TableFilesWriter {
  public:
   // The references must outlive it.
   TableFilesWriter(Disk& disk, const v1::Graph& graph, std::string_view weights_file);
 
-  absl::Status Begin();
   // A table's files are numbered in the order of the calls.
   absl::Status Write(int table, const RowList& rows);
   absl::Status Finish(int64_t update, const HostBuffer& weights);
@@ -45,22 +46,26 @@ class TableFilesWriter {
   nlohmann::ordered_json tables_;
 };
 
-// All three steps, for rows that are in memory.
+// All of that, for rows that are in memory.
 absl::Status WriteTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file,
                          int64_t update, const HostBuffer& weights, const RowSet& tables);
 
 // The update whose tables are there, if any are.
 std::optional<int64_t> UpdateOfTables(const Disk& disk, std::string_view weights_file);
 
-// Those of the graph's tables that are there, by name and column. With `weights`, all must be, and
-// must have been written with these.
+// Visits the files of those of the graph's tables that are there, by name and column, as rows that
+// a run starts from. Returns those tables.
+absl::StatusOr<std::set<int>> VisitTables(const Disk& disk, const v1::Graph& graph,
+                                          std::string_view weights_file, RowBlockSink visit);
+// All of the graph's tables, which must have been written with these weights.
 absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
-                                  std::string_view weights_file, const HostBuffer& weights = {});
+                                  std::string_view weights_file, const HostBuffer& weights);
 
-// If there are any.
 absl::Status CopyTables(const Disk& from, std::string_view from_file, Disk& to,
                         std::string_view to_file);
 
+// Removes the index and the files of the graph's tables, also those of an attempt that broke off.
+absl::Status ClearTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file);
 // Removes only the files that the index lists.
 absl::Status RemoveTables(Disk& disk, std::string_view weights_file);
 

@@ -102,9 +102,9 @@ absl::Status TableStore::CheckMemory() const {
       "a server's tables have outgrown its --table-memory of ",
       FormatCount(static_cast<int64_t>(memory_)), " bytes; the largest is ", Printable(name),
       ", with ", FormatCount(size.second), " rows in ", FormatCount(size.first),
-      " bytes. Resume with more servers or a higher --table-memory, or go on with --resume-from ",
-      "and a job that gives tables.", Printable(name),
-      " a min_count, evict_after_rounds or the optimizer rowwise_adagrad"));
+      " bytes. Resume with more servers or a higher --table-memory. With --resume-from, tables.",
+      Printable(name), " can also take rowwise_adagrad, whose rows are smaller, and min_count or ",
+      "evict_after_rounds, which slow its growth"));
 }
 
 absl::Status TableStore::CheckIds(int table, std::span<const RowId> ids) const {
