@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 import accrual
 from tests.cluster import await_checkpoint, freeze, kill, thaw
 from tests.external import assert_same_state, batches_of, external_job, loader_of
-from tests.harness import model_bytes, summary
+from tests.harness import Process, model_bytes, summary
 
 IDS, DIM = 40, 4
 # Keys all over the range of int64, which accrual.Embedding has in place of the ids.
@@ -158,7 +158,7 @@ def test_tables_train_as_in_one_process(tmp_path, name, own):
         },
         validation=ROWS,
         validate=lambda batch: mse_loss(
-            model.tables.mean(model.keys[batch[0]]), torch.ones(1, 1).expand(len(batch[0]), DIM)
+            model.tables.mean(model.keys[batch[0]]), torch.ones(len(batch[0]), DIM)
         ),
     )
     assert len(tables_of(job)) == 5
@@ -301,6 +301,36 @@ def test_a_model_may_be_one_table_with_its_own_rule(tmp_path):
     torch.testing.assert_close(model(torch.arange(IDS)[:, None]), expected.weight.detach())
 
 
+def test_a_model_may_have_only_buffers_beside_its_table(serving, tmp_path):
+    """Compression would round them, if they were taken for weights."""
+    servers = serving(None, 2)
+    model = nn.Sequential(accrual.EmbeddingBag(1), nn.BatchNorm1d(1, affine=False))
+    model[1].num_batches_tracked.fill_(12345)
+    settings = {"training.compression": "bf16"}
+    train(model, None, optimizer=optim.SGD(model.parameters(), 0.1), settings=settings)
+    assert model[1].num_batches_tracked == 12345 + 6
+    accrual.load_tables(model, servers.out)
+    assert model[0](ROWS.tensors[0]).all()
+
+
+def test_a_key_counts_once_for_each_occurrence(tmp_path):
+    """However many backward passes it is in."""
+    model = accrual.Embedding(1, optimizer={"type": "sgd"}, min_count=3, dtype=torch.bfloat16)
+
+    def body(model, *_):
+        loss = (
+            model(torch.tensor([7, 7, 8], dtype=torch.int32)).sum()
+            + model(torch.tensor([7, 8])).sum()
+        )
+        assert loss.dtype == torch.bfloat16
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    train(model, tmp_path, body, slots=1, max_updates=1)
+    assert load_file(tmp_path / "tables/embedding/0000.safetensors")["keys"].tolist() == [7]
+
+
 def test_the_tables_that_are_loaded_go_with_the_other_weights(tmp_path):
     model, seen = small(accrual.Embedding(DIM)), []
 
@@ -361,7 +391,7 @@ def test_a_server_that_is_lost_during_a_lookup_changes_nothing(serving, tmp_path
     assert_same_state(model, expected)
 
 
-def test_a_run_keeps_its_layout(serving, tmp_path):
+def test_a_run_keeps_its_layout(tmp_path):
     """The first part has no sparse=True, and so is laid out as before there were tables."""
     expected = small(sparse())
     train_plainly(expected, [optim.Adagrad(expected.parameters(), 0.1, eps=1e-4)])
@@ -400,14 +430,14 @@ def test_a_write_to_a_frozen_tensor_keeps_the_tables(tmp_path):
 
 def test_the_log_says_why_a_weight_stays_dense(serving, caplog):
     servers = serving(None)
-    model = small(nn.Sequential(sparse(), nn.Linear(DIM, IDS), nn.Linear(IDS, DIM)))
-    model.append(nn.Identity()).tied = nn.Identity()
+    model = small(sparse())
+    model.tied = nn.Identity()
     model.tied.table = sparse()
     model.tied.also = model.tied.table.weight
     job = train(model, None, optimizer=optim.SGD(model.parameters(), 0.1, 0.5), epochs=1)
     assert tables_of(job) == []
     assert "stays dense since it is tied to tied.table.weight" in caplog.text
-    servers.leader.expect("0.0.weight has sparse=True, and stays dense since its momentum")
+    servers.leader.expect("0.weight has sparse=True, and stays dense since its momentum")
 
 
 def clip(model, x, y):
@@ -513,23 +543,39 @@ with accrual.join(
 """
 
 
+def start_script(start, out="", **variables):
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+    return start("-c", SCRIPT, out, program=sys.executable, env=env)
+
+
+def result_of(out):
+    return model_bytes(out), (out / "tables/0/0000.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The result on one worker and one server."""
+    out = tmp_path_factory.mktemp("alone")
+    start_script(Process, out).finish()
+    assert 0 < len(load_file(out / "tables/0/0000.safetensors")["keys"]) < 120  # Of some 155.
+    return result_of(out)
+
+
 @pytest.mark.slow
-def test_workers_servers_and_their_loss_change_no_byte(start, cluster, tmp_path):
-    def rows_of(out):
-        parts = [load_file(path) for path in sorted((out / "tables/0").iterdir())]
-        pairs = (zip(p["keys"].tolist(), p["values"].tolist(), strict=True) for p in parts)
-        return {key: row for part in pairs for key, row in part}
+@pytest.mark.xdist_group("tables alone")
+def test_scripts_that_share_an_agent_change_no_byte(start, serving, alone):
+    servers = serving(None, 1, "--transport", "grpc", "--min-workers", 2)
+    for process in [start_script(start), start_script(start), servers.leader]:
+        process.finish()
+    assert "with 2 lane(s)" in servers.leader.log
+    assert result_of(servers.out) == alone
 
-    env, alone = os.environ | {"OMP_NUM_THREADS": "1"}, tmp_path / "alone"
-    start("-c", SCRIPT, alone, program=sys.executable, env=env).finish()
-    assert 0 < len(rows_of(alone)) < 120  # Of some 155 keys.
 
-    servers = cluster(None, 3, "--min-workers", 3)
-    servers.serve_all()
-    env["ACCRUAL_SERVER"] = servers.addresses[0]
-    killed, *survivors = (
-        start("-c", SCRIPT, "", program=sys.executable, env=env) for _ in range(3)
-    )
+@pytest.mark.slow
+@pytest.mark.xdist_group("tables alone")
+def test_workers_servers_and_their_loss_change_no_byte(start, serving, alone):
+    servers = serving(None, 3, "--min-workers", 3)
+    killed, *survivors = (start_script(start) for _ in range(3))
     for victim in (1, 0):
         await_checkpoint(servers.leader, servers.out)
         for worker in survivors:  # Keeps the job from ending too soon.
@@ -543,5 +589,4 @@ def test_workers_servers_and_their_loss_change_no_byte(start, cluster, tmp_path)
     for process in [*survivors, servers.leader]:
         process.finish()
     assert summary(servers.out)["exact"]
-    assert model_bytes(servers.out) == model_bytes(alone)
-    assert rows_of(servers.out) == rows_of(alone)
+    assert result_of(servers.out) == alone
