@@ -194,6 +194,7 @@ absl::StatusOr<Bytes> OpenAsTable(const DataFile& file) {
 // pipe.
 absl::StatusOr<Parts> ReadTableFiles(const Files& files, Bytes first, Reading& reading) {
   std::vector<TableSource> sources;
+  sources.reserve(files.size());
   for (const DataFile& file : files) {
     sources.push_back({file.name(), [&]() -> absl::StatusOr<Bytes> {
                          if (files.size() == 1) return first;

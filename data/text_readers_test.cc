@@ -115,6 +115,7 @@ TEST_F(TextReadersTest, AHeaderOfNumbersMustBeConfirmed) {
 
 TEST_F(TextReadersTest, ALabelsNameShowsAHeaderOfNumbers) {
   EXPECT_EQ(ValueOf(Read<Table>("0,1,label\n5,6,0\n7,8,1", 2)).rows(), 2);
+  EXPECT_EQ(ValueOf(Read<Table>("0,1,label\n0,1,u\n1,0,v", 2)).rows(), 2);
   job_.mutable_data()->add_label("kind");
   EXPECT_EQ(ValueOf(Read<Table>("400,410,kind\n5,6,TRUE\n7,8,False\n7,8,true", 2)).rows(), 3);
   EXPECT_THAT(found_.classes(), ElementsAre("false", "true"));

@@ -3,7 +3,6 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "common/base/encoding.h"
 #include "common/base/status.h"
@@ -20,7 +19,7 @@ struct RecordHead {
 
 std::pair<int64_t, std::string_view> TakeRecord(std::string_view& records) {
   RecordHead head{};
-  std::memcpy(&head, records.data(), sizeof(head));
+  records.copy(reinterpret_cast<char*>(&head), sizeof(head));
   const std::string_view text = records.substr(sizeof(head), head.size);
   records.remove_prefix(sizeof(head) + head.size);
   return {head.row, text};

@@ -238,7 +238,7 @@ class HeadFinder {
     for (const CsvRow& row : sample_.rows) {
       if (row.number <= top.number || row.cells == top.cells) continue;
       for (size_t i = 0; i < std::min({head_.width, row.cells.size(), top.cells.size()}); ++i) {
-        if (IsNumber(row.cells[i]) && !IsValue(top.cells[i])) return false;
+        if (IsNumber(row.cells[i])) return false;
         if (row.cells[i] == top.cells[i] && !top.cells[i].empty()) again.insert(i);
       }
     }
