@@ -22,7 +22,11 @@ DENSE_JOB = [str(ROOT / "examples/bsp.yaml"), "--set=training.epochs=4"]
 DENSE_JOB += ["--set=model.layers.10={dropout: {p: 0.2}}"]
 TABLE_JOB = """
 model:
-  layers: [embedding: {name: ids, dim: 8}, linear: {out_features: 32}, relu, linear: {out_features: 1}]
+  layers:
+    - embedding: {name: ids, dim: 8}
+    - linear: {out_features: 32}
+    - relu
+    - linear: {out_features: 1}
 loss: bce_with_logits
 data: {train: {path: clicks.csv}, label: click, categorical: [user, item], validation_split: 0.1}
 training: {epochs: 40, slots: 4, batch_size: 32}

@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import torch
-import yaml
 
 from bench import click_model
 from bench.click_model import DIM, FIELDS, LR
@@ -77,7 +76,7 @@ def write_job(folder: Path, ids: Any, labels: Any, rule: str, **data: object) ->
         "optimizer": {"type": "adagrad", "lr": LR},
         "tables": {"ids": {"optimizer": {"type": rule, "lr": LR}}},
     }
-    (folder / "job.yaml").write_text(yaml.safe_dump(settings))
+    (folder / "job.yaml").write_text(json.dumps(settings))
     return folder / "job.yaml"
 
 

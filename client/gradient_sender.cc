@@ -47,8 +47,12 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
   void SendRows(const RowSet& rows, Buckets buckets) {
     ForEachRowMessage(rows, buckets, [&](const std::vector<RowSlice>& slices) {
       v1::ClientMessage message;
-      for (const RowSlice& slice : slices)
-        *message.add_rows() = slice.ToMessage(/*with_values=*/true);
+      const std::optional<v1::Loan> loan = LendRows(slices);
+      if (loan) *message.mutable_row_values() = *loan;
+      for (const RowSlice& slice : slices) {
+        v1::Rows& piece = *message.add_rows() = slice.ToMessage(/*with_values=*/!loan);
+        if (loan) piece.set_lent(std::ssize(slice.values.span()));
+      }
       connection_.Send(std::move(message));
     });
   }
@@ -72,6 +76,18 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
   }
 
  private:
+  // One copy here spares those through the kernel.
+  std::optional<v1::Loan> LendRows(const std::vector<RowSlice>& slices) {
+    if (!connection_.shared_memory().peer_accepts()) return std::nullopt;
+    size_t floats = 0;
+    for (const RowSlice& slice : slices) floats += slice.values.size();
+    const HostBuffer joined = row_buffers_.Acquire(floats);
+    if (!connection_.shared_memory().CanLend(joined)) return std::nullopt;
+    float* out = joined.data();
+    for (const RowSlice& slice : slices) out = std::ranges::copy(slice.values.span(), out).out;
+    return connection_.shared_memory().Lend(joined);
+  }
+
   // Back to front, as the backward pass makes them.
   bool WriteAhead(v1::ClientMessage message, const HostBuffer& part, size_t begin, size_t end,
                   Connection::Write write) {
@@ -120,6 +136,7 @@ class GradientSender::Stream : public std::enable_shared_from_this<Stream> {
   Connection& connection_;
   const v1::Shard shard_;
   const Codec codec_;
+  RowBuffers row_buffers_;
   std::atomic<int> unsent_ = 0;  // Contributions.
   // These two belong to the connection's thread.
   ChunkCutter cutter_;

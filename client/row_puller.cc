@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/base/status.h"
 #include "common/net/row_messages.h"
 
 namespace accrual {
@@ -44,7 +45,12 @@ absl::Status RowPuller::Pull(const v1::Lease& lease, RowSet& rows) {
   return abandoned_ ? absl::CancelledError("the rows never came") : absl::OkStatus();
 }
 
-absl::Status RowPuller::Take(const v1::Pulled& pulled) {
+absl::Status RowPuller::Take(Connection& from, const v1::Pulled& pulled) {
+  HostBuffer lent;
+  if (pulled.has_loan()) {
+    ASSIGN_OR_RETURN(lent, from.shared_memory().Borrow(pulled.loan()));
+  }
+  const absl::Cord values = lent ? CordOf(lent) : pulled.values();
   std::unique_lock lock(mutex_);
   const auto found = places_.find(pulled.id());
   const std::vector<HostBuffer> places =
@@ -52,9 +58,9 @@ absl::Status RowPuller::Take(const v1::Pulled& pulled) {
   lock.unlock();
   size_t size = 0;
   for (const HostBuffer& place : places) size += place.bytes().size();
-  if (places.empty() || size != pulled.values().size())
+  if (places.empty() || size != values.size())
     return absl::InternalError("the server sent rows that were not asked for");
-  absl::Cord::CharIterator bytes = pulled.values().char_begin();
+  absl::Cord::CharIterator bytes = values.char_begin();
   for (const HostBuffer& place : places) TakeFloats(bytes, place.span());
   lock.lock();
   places_.erase(pulled.id());

@@ -21,7 +21,7 @@ class RowPuller {
   // As LeaseRunner's `pull`.
   absl::Status Pull(const v1::Lease& lease, RowSet& rows);
   // For the thread that reads a shard's stream.
-  absl::Status Take(const v1::Pulled& pulled);
+  absl::Status Take(Connection& from, const v1::Pulled& pulled);
   // Fails all pulls, now and later.
   void Abandon();
 

@@ -208,9 +208,8 @@ class Session {
                                         std::make_move_iterator(message.mutable_leases()->end())},
                                        arriving));
       }
-      if (message.has_pulled()) RETURN_IF_ERROR(puller_->Take(message.pulled()));
-      if (!message.has_weights()) continue;
-      const absl::Status status = weights.Take(0, leader_, message.weights());
+      if (!message.has_weights() && !message.has_pulled()) continue;
+      const absl::Status status = Take(0, leader_, message, weights);
       if (status.ok()) continue;
       if (!absl::IsUnavailable(status)) return status;
       // As Drain, but it keeps the model of a job that has just finished.
@@ -222,6 +221,12 @@ class Session {
     return absl::OkStatus();
   }
 
+  absl::Status Take(int shard, Connection& from, const v1::ServerMessage& message,
+                    WeightReceiver& weights) {
+    return message.has_pulled() ? puller_->Take(from, message.pulled())
+                                : weights.Take(shard, from, message.weights());
+  }
+
   // A follower that ends the stream itself tells shard 0, which gives the reason.
   void ReadFollower(int shard, WeightReceiver& weights, const std::stop_token& stop) {
     Connection& follower = *followers_[shard - 1];
@@ -229,9 +234,7 @@ class Session {
     bool served = false;
     for (v1::ServerMessage message; follower.Receive(message); message.Clear()) {
       served = true;
-      const absl::Status status = message.has_pulled()
-                                      ? puller_->Take(message.pulled())
-                                      : weights.Take(shard, follower, message.weights());
+      const absl::Status status = Take(shard, follower, message, weights);
       if (status.ok()) continue;
       if (!absl::IsUnavailable(status)) {
         Push(status);

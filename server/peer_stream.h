@@ -2,6 +2,8 @@
 
 #include <absl/status/status.h>
 
+#include <optional>
+
 #include "common/tensor/buffer_pool.h"
 #include "common/tensor/codec.h"
 #include "common/tensor/host_buffer.h"
@@ -28,6 +30,8 @@ class PeerStream {
   virtual void Accept(const BufferPool& staging, int backlog) = 0;
   // `weights`, unless empty, follow the message.
   virtual void Send(v1::ServerMessage message, Weights weights) = 0;
+  // Empty unless the peer takes these through shared memory. The loan must then be sent.
+  virtual std::optional<v1::Loan> Lend(const HostBuffer&) { return std::nullopt; }
   // Ends the stream. Unless `reason` is a loss, the messages without weights still go out.
   virtual void Close(const absl::Status& reason) = 0;
 

@@ -56,15 +56,26 @@ void ForEachRowMessage(const RowSet& rows, Buckets buckets,
   if (!slices.empty()) visit(slices);
 }
 
-absl::Status RowAssembler::Add(v1::Rows rows) {
-  bytes_ += sizeof(rows) + rows.ids().size() + rows.values().size();
+HostBuffer RowBuffers::Acquire(size_t floats) {
+  constexpr size_t kLeastShare = 64;
+  const bool suits = floats <= pool_.size() && floats >= pool_.size() / kLeastShare;
+  return suits ? pool_.Acquire().Slice(0, floats) : HostBuffer::Allocate(floats);
+}
+
+absl::Status RowAssembler::Add(v1::Rows rows, HostBuffer& lent) {
+  const auto count = static_cast<size_t>(rows.lent());
+  if (rows.ids().size() % sizeof(RowId) != 0 || rows.values().size() % sizeof(float) != 0 ||
+      count > lent.size() || (count > 0 && !rows.values().empty())) {
+    return absl::FailedPreconditionError("its rows have the wrong size");
+  }
+  bytes_ += sizeof(rows) + rows.ids().size() + rows.values().size() + count * sizeof(float);
   if (bytes_ > kMaxBytes) {
     return absl::InvalidArgumentError(
         "its gradients of one server's rows exceed 2 GiB; use a smaller batch, or more servers");
   }
-  if (rows.ids().size() % sizeof(RowId) != 0 || rows.values().size() % sizeof(float) != 0)
-    return absl::FailedPreconditionError("its rows have the wrong size");
-  pieces_[rows.table()].push_back(std::move(rows));
+  const int table = rows.table();
+  pieces_[table].emplace_back(std::move(rows), lent.Slice(0, count));
+  lent = lent.Slice(count, lent.size());
   return absl::OkStatus();
 }
 
@@ -73,14 +84,19 @@ RowSet RowAssembler::Take() {
   for (const auto& [table, pieces] : std::exchange(pieces_, {})) {
     RowList& list = tables[table];
     size_t floats = 0;
-    for (const v1::Rows& piece : pieces) floats += piece.values().size() / sizeof(float);
-    list.values = HostBuffer::Allocate(floats);
-    std::span<float> rest = list.values.span();
-    for (const v1::Rows& piece : pieces) {
+    for (const auto& [piece, lent] : pieces) {
       AppendIds(piece.ids(), list.ids);
+      floats += piece.values().size() / sizeof(float) + lent.size();
+    }
+    list.values = pieces.front().second;
+    if (list.values.size() == floats) continue;
+    list.values = HostBuffer::Allocate(floats);
+    float* out = list.values.data();
+    for (const auto& [piece, lent] : pieces) {
       absl::Cord::CharIterator bytes = piece.values().char_begin();
-      TakeFloats(bytes, rest.first(piece.values().size() / sizeof(float)));
-      rest = rest.subspan(piece.values().size() / sizeof(float));
+      const size_t sent = piece.values().size() / sizeof(float);
+      TakeFloats(bytes, {out, sent});
+      out = std::ranges::copy(lent.span(), out + sent).out;
     }
   }
   bytes_ = 0;

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "common/tensor/buffer_pool.h"
 #include "common/tensor/rows.h"
 #include "proto/buffer.pb.h"
 
@@ -31,18 +32,29 @@ absl::Cord CordOf(const HostBuffer& values);
 // Removes the bytes from the front of `bytes`, which must have enough.
 void TakeFloats(absl::Cord::CharIterator& bytes, std::span<float> out);
 
+// Holds the values of one message. Its buffers move to shared memory once a peer takes loans.
+class RowBuffers {
+ public:
+  HostBuffer Acquire(size_t floats);
+
+ private:
+  BufferPool pool_{kMaxRowMessageBytes / sizeof(float)};
+};
+
 // Joins the messages of one push.
 class RowAssembler {
  public:
   // Bounds the memory that a peer can take.
   static constexpr size_t kMaxBytes = size_t{2} << 30;
 
-  absl::Status Add(v1::Rows rows);
+  // `lent` is what is left of the message's loan, if it has one.
+  absl::Status Add(v1::Rows rows, HostBuffer& lent);
   // Leaves it empty.
   RowSet Take();
 
  private:
-  std::map<int, std::vector<v1::Rows>> pieces_;
+  // Each with its part of a loan.
+  std::map<int, std::vector<std::pair<v1::Rows, HostBuffer>>> pieces_;
   size_t bytes_ = 0;
 };
 

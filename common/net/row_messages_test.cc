@@ -17,13 +17,19 @@ TEST(RowMessagesTest, EveryShardGetsItsRowsInMessagesThatFit) {
   RowList joined{{}, HostBuffer::Allocate(rows[0].values.size())};
   for (int shard = 0; shard < 3; ++shard) {
     RowAssembler assembler;
+    HostBuffer lent;
     int messages = 0;
     ForEachRowMessage(rows, Buckets().Part(shard, 3), [&](const std::vector<RowSlice>& slices) {
       v1::ClientMessage message;
       for (const RowSlice& slice : slices) *message.add_rows() = slice.ToMessage(true);
       EXPECT_LE(message.ByteSizeLong(), kMaxRowMessageBytes);
       ++messages;
-      for (const v1::Rows& piece : message.rows()) EXPECT_TRUE(assembler.Add(piece).ok());
+      if (messages == 2) {  // One message's values are lent.
+        lent = slices.front().values;
+        message.mutable_rows(0)->clear_values();
+        message.mutable_rows(0)->set_lent(std::ssize(lent.span()));
+      }
+      for (const v1::Rows& piece : message.rows()) EXPECT_TRUE(assembler.Add(piece, lent).ok());
     });
     EXPECT_EQ(messages, 3);
     const RowSet part = assembler.Take();
@@ -35,10 +41,16 @@ TEST(RowMessagesTest, EveryShardGetsItsRowsInMessagesThatFit) {
   EXPECT_TRUE(joined.values.bytes() == rows[0].values.bytes());
 }
 
-TEST(RowMessagesTest, PartsOfAnIdAreRefused) {
+TEST(RowMessagesTest, WrongSizesAreRefused) {
   v1::Rows rows;
   rows.set_ids("123");
-  EXPECT_FALSE(RowAssembler().Add(rows).ok());
+  HostBuffer lent = HostBuffer::Allocate(2);
+  EXPECT_FALSE(RowAssembler().Add(rows, lent).ok());
+  rows.clear_ids();
+  for (const int count : {3, -1}) {
+    rows.set_lent(count);
+    EXPECT_FALSE(RowAssembler().Add(rows, lent).ok());
+  }
 }
 
 }  // namespace

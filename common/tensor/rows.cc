@@ -1,6 +1,7 @@
 #include "common/tensor/rows.h"
 
 #include <hwy/contrib/sort/vqsort.h>
+#include <hwy/highway.h>
 
 #include <algorithm>
 
@@ -8,6 +9,11 @@
 
 namespace accrual {
 namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// The processor does not fetch ahead across the stride of a wide layer.
+constexpr size_t kRowsAhead = 16;
 
 // Those of SplitMix64's last step.
 constexpr uint64_t kFirstFactor = 0xbf58476d1ce4e5b9;
@@ -24,7 +30,11 @@ constexpr uint64_t InverseOf(uint64_t odd) {
 constexpr uint64_t Unshift(uint64_t z, int shift) { return z ^ (z >> shift) ^ (z >> (2 * shift)); }
 
 void AddRow(const float* left, const float* right, float* sum, size_t width) {
-  for (size_t i = 0; i < width; ++i) sum[i] = left[i] + right[i];
+  const hn::CappedTag<float, 4> d;
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= width; i += hn::Lanes(d))
+    hn::StoreU(hn::LoadU(d, left + i) + hn::LoadU(d, right + i), d, sum + i);
+  for (; i < width; ++i) sum[i] = left[i] + right[i];
 }
 
 RowList Merge(const RowList& left, const RowList& right) {
@@ -42,7 +52,7 @@ RowList Merge(const RowList& left, const RowList& right) {
     if (from_left && from_right) {
       AddRow(first, second, out, width);
     } else {
-      std::copy_n(from_left ? first : second, width, out);
+      CopyRow(from_left ? first : second, width, out);
     }
     sum.ids.push_back(from_left ? left.ids[l] : right.ids[r]);
     l += from_left ? 1 : 0;
@@ -97,8 +107,10 @@ Lookup::Lookup(std::span<const int64_t> keys) : places_(keys.size()) {
 
 void Lookup::Spread(const v1::Table& table, const float* rows, float* out, size_t stride) const {
   const size_t dim = table.dim();
-  for (size_t i = 0; i < places_.size(); ++i)
-    std::copy_n(rows + places_[i] * dim, dim, out + i * stride);
+  for (size_t i = 0; i < places_.size(); ++i) {
+    if (i + kRowsAhead < places_.size()) __builtin_prefetch(out + (i + kRowsAhead) * stride, 1);
+    CopyRow(rows + places_[i] * dim, dim, out + i * stride);
+  }
 }
 
 RowList Lookup::Collect(const v1::Table& table, const float* gradients, size_t stride,
@@ -107,12 +119,15 @@ RowList Lookup::Collect(const v1::Table& table, const float* gradients, size_t s
   const size_t width = GradientWidth(table);
   RowList rows{ids_, HostBuffer::Filled(ids_.size() * width, 0)};
   for (size_t i = 0; i < places_.size(); ++i) {
+    if (i + kRowsAhead < places_.size()) __builtin_prefetch(gradients + (i + kRowsAhead) * stride);
     float* sum = rows.values.data() + places_[i] * width;
     AddRow(sum, gradients + i * stride, sum, dim);
     if (width > dim) sum[dim] += 1;
   }
-  for (size_t row = 0; row < ids_.size(); ++row) {
-    for (float& value : rows.values.span().subspan(row * width, dim)) value *= factor;
+  // Without counts, all rows are one stretch.
+  const size_t stretch = width > dim ? dim : rows.values.size();
+  for (size_t begin = 0; begin < rows.values.size(); begin += stretch + width - dim) {
+    for (float& value : rows.values.span().subspan(begin, stretch)) value *= factor;
   }
   return rows;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <map>
 #include <span>
 #include <string_view>
@@ -55,6 +56,14 @@ using RowSet = std::map<int, RowList>;
 // The floats in a row's gradient. Under min_count, a last one counts the key's occurrences.
 inline size_t GradientWidth(const v1::Table& table) {
   return table.dim() + (table.settings().min_count() > 1 ? 1 : 0);
+}
+
+// For a short row, a call of memmove costs more than the copy.
+inline void CopyRow(const float* from, size_t width, float* to) {
+  constexpr size_t kBlock = 8;
+  size_t i = 0;
+  for (; i + kBlock <= width; i += kBlock) std::memcpy(to + i, from + i, kBlock * sizeof(float));
+  for (; i < width; ++i) to[i] = from[i];
 }
 
 // The step of the sum tree for rows. A row that only one side has keeps its bits.

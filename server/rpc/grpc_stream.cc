@@ -63,6 +63,10 @@ class Stream : public StreamReactor, public PeerStream {
     PumpLocked();
   }
 
+  std::optional<v1::Loan> Lend(const HostBuffer& values) override {
+    return shared_memory_.Lend(values);
+  }
+
   void Close(const absl::Status& reason) override {
     const std::lock_guard lock(mutex_);
     CloseLocked(reason);
@@ -147,12 +151,17 @@ class Stream : public StreamReactor, public PeerStream {
   }
 
   absl::Status StageRows(event::Received& event) {
+    HostBuffer lent;
+    if (event.message.has_row_values()) {
+      ASSIGN_OR_RETURN(lent, shared_memory_.Borrow(event.message.row_values()));
+    }
     for (v1::Rows& rows : *event.message.mutable_rows()) {
       moved_ = true;
       RETURN_IF_ERROR(Staging().status());
-      RETURN_IF_ERROR(rows_.Add(std::move(rows)));
+      RETURN_IF_ERROR(rows_.Add(std::move(rows), lent));
     }
     event.message.clear_rows();
+    event.message.clear_row_values();
     if (event.message.has_trailer()) event.rows = rows_.Take();
     return absl::OkStatus();
   }

@@ -103,7 +103,12 @@ void Shard::AnswerPulls() {
     if (pull.version() % kUncompressed > position().version()) return false;
     v1::ServerMessage message;
     message.mutable_pulled()->set_id(pull.id());
-    message.mutable_pulled()->set_values(CordOf(tables_->Read(pull)));
+    const HostBuffer values = tables_->Read(pull);
+    if (std::optional<v1::Loan> loan = peer->stream->Lend(values)) {
+      *message.mutable_pulled()->mutable_loan() = *std::move(loan);
+    } else {
+      message.mutable_pulled()->set_values(CordOf(values));
+    }
     peer->stream->Send(std::move(message), {});
     return true;
   });

@@ -341,8 +341,10 @@ void ToyWorker::Push(const Answer& answer) const {
   for (int i = 0; std::cmp_less(i, session_->streams.size()); ++i) {
     const v1::Shard& shard = session_->seat.shards(i);
     RowAssembler rows;
+    HostBuffer no_loan;
     ForEachRowMessage(answer.rows, Buckets().Part(i, shard.count()), [&](const auto& slices) {
-      for (const RowSlice& slice : slices) EXPECT_TRUE(rows.Add(slice.ToMessage(true)).ok());
+      for (const RowSlice& slice : slices)
+        EXPECT_TRUE(rows.Add(slice.ToMessage(true), no_loan).ok());
     });
     session_->streams[i]->Push(answer.message, answer.slots,
                                answer.sum.Slice(shard.begin(), shard.end()), rows.Take());

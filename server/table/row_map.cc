@@ -29,24 +29,28 @@ size_t RowMap::bytes() const {
          (held_.capacity() + changed_.capacity()) * sizeof(uint64_t);
 }
 
-bool RowMap::Equal::operator()(Place place, Fetch) const {
-  const float* record = map->RecordAt(place);
-  const size_t floats = std::min(map->stride_, kMaxFetchedFloats);
-  for (size_t i = 0; i < floats; i += kCacheLineFloats) __builtin_prefetch(record + i);
-  __builtin_prefetch(record + floats - 1);
-  return false;
-}
-
 RowMap::Place RowMap::Find(RowId id) const {
   const auto found = index_.find(id);
   return found == index_.end() ? kAbsent : *found;
 }
 
 // A lookup reads the set and then the record, both rarely in a cache.
-void RowMap::Find(std::span<const RowId> ids, Place* places) const {
+void RowMap::Find(std::span<const RowId> ids, size_t floats, Place* places) const {
   for (const RowId id : ids) index_.prefetch(id);
-  for (const RowId id : ids) std::ignore = index_.find(Fetch{id});
-  for (const RowId id : ids) *places++ = Find(id);
+  const size_t fetched = std::min(kIdFloats + floats, kMaxFetchedFloats);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const auto found = index_.find(Guess{ids[i]});
+    places[i] = found == index_.end() ? kAbsent : *found;
+  }
+  for (const Place place : std::span(places, ids.size())) {
+    if (place == kAbsent) continue;
+    const float* record = RecordAt(place);
+    for (size_t i = 0; i < fetched; i += kCacheLineFloats) __builtin_prefetch(record + i);
+    __builtin_prefetch(record + fetched - 1);
+  }
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (places[i] != kAbsent && id(places[i]) != ids[i]) places[i] = Find(ids[i]);
+  }
 }
 
 RowMap::Place RowMap::Insert(RowId id) {

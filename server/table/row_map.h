@@ -38,8 +38,8 @@ class RowMap {
   bool Holds(Place place) const { return Test(held_, place); }
 
   Place Find(RowId id) const;
-  // For at most kGroup ids.
-  void Find(std::span<const RowId> ids, Place* places) const;
+  // For at most kGroup ids, of whose records so many `floats` are about to be read.
+  void Find(std::span<const RowId> ids, size_t floats, Place* places) const;
   RowId id(Place place) const {
     RowId id = 0;
     std::memcpy(&id, RecordAt(place), sizeof(id));
@@ -69,21 +69,22 @@ class RowMap {
   using Bits = std::vector<uint64_t>;  // By place.
   static constexpr size_t kIdFloats = sizeof(RowId) / sizeof(float);
 
-  // Equals nothing, and starts to fetch each record that it is compared with.
-  struct Fetch {
+  // Equals whatever the set compares it with first, so that a lookup reads no record. The set
+  // compares only entries that share some bits of the hash, so that is nearly always the right one.
+  struct Guess {
     RowId id;
   };
   struct Hash {
     using is_transparent = void;  // NOLINT(readability-identifier-naming): Abseil's name.
     size_t operator()(RowId id) const { return absl::HashOf(id); }
-    size_t operator()(Fetch fetch) const { return absl::HashOf(fetch.id); }
+    size_t operator()(Guess guess) const { return absl::HashOf(guess.id); }
     size_t operator()(Place place) const { return absl::HashOf(map->id(place)); }
     const RowMap* map;
   };
   struct Equal {
     using is_transparent = void;  // NOLINT(readability-identifier-naming): Abseil's name.
     bool operator()(Place place, RowId id) const { return map->id(place) == id; }
-    bool operator()(Place place, Fetch) const;
+    bool operator()(Place, Guess) const { return true; }
     bool operator()(Place left, Place right) const { return left == right; }
     const RowMap* map;
   };

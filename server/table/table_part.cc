@@ -97,12 +97,12 @@ void TablePart::Read(std::span<const RowId> ids, uint32_t round, bool training, 
   std::array<Place, RowMap::kGroup> places{};
   for (size_t i = 0; i < ids.size(); ++i, out += dim_) {
     if (i % places.size() == 0)
-      rows_.Find(ids.subspan(i, std::min(places.size(), ids.size() - i)), places.data());
+      rows_.Find(ids.subspan(i, std::min(places.size(), ids.size() - i)), dim_, places.data());
     const float* values = Living(rows_, places[i % places.size()], round);
     if (pinned) values = PinnedOr(ids[i], values);
     ++(values != nullptr ? hits_ : misses_);
     if (values != nullptr) {
-      std::copy_n(values, dim_, out);
+      CopyRow(values, dim_, out);
     } else if (admits_at_once) {
       FirstValues(ids[i], out);
     } else {
@@ -139,7 +139,7 @@ bool TablePart::Update(std::span<const RowId> ids, const float* gradients, const
   std::array<RowOperands, RowMap::kGroup> operands{};
   for (size_t first = 0; first < ids.size(); first += places.size()) {
     const auto group = ids.subspan(first, std::min(places.size(), ids.size() - first));
-    rows_.Find(group, places.data());
+    rows_.Find(group, rows_.header().floats, places.data());
     size_t stepped = 0;
     for (size_t i = 0; i < group.size(); ++i) {
       const float* gradient = gradients + (first + i) * width;

@@ -151,7 +151,7 @@ HostBuffer TableStore::Read(const v1::Pull& pull) {
     rows += lists.emplace_back(IdsOf(list)).size();
     floats += lists.back().size() * graph_.tables(list.table()).dim();
   }
-  HostBuffer values = HostBuffer::Allocate(floats);
+  HostBuffer values = pulled_.Acquire(floats);
   ForEachPart(rows, [&](size_t index) {
     float* out = values.data();
     for (int i = 0; i < pull.rows_size(); ++i) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "common/base/thread_pool.h"
+#include "common/net/row_messages.h"
 #include "proto/wire.pb.h"
 #include "server/table/table_part.h"
 
@@ -73,6 +74,7 @@ class TableStore {
   Arena arena_;
   std::deque<TablePart> parts_;
   std::vector<RowMap*> maps_;
+  RowBuffers pulled_;
   std::optional<ThreadPool> threads_;
 };
 
