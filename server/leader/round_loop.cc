@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "common/base/status.h"
 #include "common/base/text.h"
@@ -40,6 +39,7 @@ RoundLoop::RoundLoop(const Context& context, v1::Manifest manifest, Shard::State
                [this](const v1::Report& report) { failure_.Update(OnReport(0, report)); },
                [this] { return ManifestNow(); }}),
       tables_(context.graph, shards_, context.runtime),
+      model_(plan_, shards_, tables_),
       writer_(context.runtime, context.graph, context.constants, plan_, shards_.own().position(),
               manifest_.record(), context.watchers),
       time_split_(*writer_.record().mutable_time(),
@@ -327,14 +327,11 @@ absl::Status RoundLoop::EndValidation(const Validation& validation) {
     RETURN_IF_ERROR(CheckHasBestMetric(context_.job, *validation_total_));
     if (IsBetter(context_.job, *validation_total_, writer_.record().best())) {
       if (abandons_validation()) return absl::OkStatus();
-      if (!best_weights_) best_weights_ = shards_.Gather();
-      if (!best_weights_) return absl::OkStatus();
-      ASSIGN_OR_RETURN(best, tables_.Export(BestTables::AsideName(version), *best_weights_));
+      ASSIGN_OR_RETURN(best, model_.Served(BestTables::AsideName(version)));
       if (best) RETURN_IF_ERROR(writer_.ReplaceBestTables(version));
     }
   }
   if (!best) return absl::OkStatus();
-  best_weights_.reset();
   if (validation.stops()) writer_.record().set_stopped(true);
   writer_.Validated(version, validation.ends_epoch(),
                     std::exchange(validation_total_, std::nullopt), *std::move(best));
@@ -421,13 +418,15 @@ void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t v
 absl::Status RoundLoop::Finish() {
   writer_.PauseTraining();
   const bool gathering = validation_ && !scheduler_.validating() && !abandons_validation();
-  if (checkpointer_.writing() || gathering) return absl::OkStatus();
+  if (done_ || halted_ || checkpointer_.writing() || gathering) return absl::OkStatus();
   if (finished() || abandons_validation()) written_constants_.clear();
-  if (!written_constants_.empty()) return GatherState();
-  if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
+  if (!written_constants_.empty()) {
+    ASSIGN_OR_RETURN(halted_,
+                     model_.State({{.incarnation = incarnation() + 1, .version = version()}}));
+  } else if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
     checkpointer_.Begin(incarnation(), mark(), now());
   } else if (finished()) {
-    return GatherModels();
+    ASSIGN_OR_RETURN(done_, model_.Final());
   } else {
     halted_ = true;
     spdlog::info("stopped with a checkpoint of update {}", FormatCount(saved_version()));
@@ -435,40 +434,9 @@ absl::Status RoundLoop::Finish() {
   return absl::OkStatus();
 }
 
-absl::Status RoundLoop::GatherState() {
-  std::vector<int> all(1 + StateBuffers(plan_));
-  std::iota(all.begin(), all.end(), 0);
-  if (!Gather(all)) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::optional<RowFiles> rows,
-                   tables_.Join({{.incarnation = incarnation() + 1, .version = version()}}));
-  gathered_rows_ = rows.value_or(RowFiles());
-  halted_ = rows.has_value();
-  return absl::OkStatus();
-}
-
-absl::Status RoundLoop::GatherModels() {
-  if (done_ || !(context_.job.has_ema() ? Gather({0, StateBuffers(plan_)}) : Gather({0})))
-    return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::optional<HostBuffer> whole,
-                   tables_.Export(kModelFile, gathered_.front()));
-  if (whole) gathered_.front() = *whole;
-  done_ = whole.has_value();
-  return absl::OkStatus();
-}
-
-// Returns whether gathered_ has them all.
-bool RoundLoop::Gather(const std::vector<int>& buffers) {
-  while (gathered_.size() < buffers.size()) {
-    std::optional<HostBuffer> next = shards_.Gather(buffers[gathered_.size()]);
-    if (!next) return false;
-    gathered_.push_back(*std::move(next));
-  }
-  return true;
-}
-
 Checkpoint RoundLoop::Whole() {
-  Checkpoint whole{ManifestNow(), gathered_};
-  *whole.manifest.mutable_row_files() = gathered_rows_;
+  Checkpoint whole{ManifestNow(), model_.buffers()};
+  *whole.manifest.mutable_row_files() = model_.row_files();
   *whole.manifest.mutable_position() = shards_.own().position();
   return whole;
 }
@@ -503,7 +471,7 @@ absl::Status RoundLoop::End(const absl::Status& outcome) {
   for (const auto& [id, peer] : context_.workers.peers()) {
     if (scheduler_.HasWorker(id)) present.push_back(DescribeWorker(id));
   }
-  return writer_.End(outcome, gathered_, present);
+  return writer_.End(outcome, model_.buffers(), present);
 }
 
 void RoundLoop::Describe(v1::JobStatus& status) const {

@@ -10,9 +10,9 @@
 
 #include "server/leader/checkpointer.h"
 #include "server/leader/hang_watch.h"
+#include "server/leader/model_gather.h"
 #include "server/leader/pending_pushes.h"
 #include "server/leader/shard_group.h"
-#include "server/leader/table_gather.h"
 #include "server/leader/validation.h"
 #include "server/output/run_writer.h"
 #include "server/shard/worker_table.h"
@@ -118,9 +118,6 @@ class RoundLoop {
   void Send(const std::vector<Grant>& grants);
   void SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t version);
   absl::Status Finish();
-  absl::Status GatherState();
-  absl::Status GatherModels();
-  bool Gather(const std::vector<int>& buffers);
   Checkpointer::Mark mark() const;
   v1::Manifest ManifestNow();
   std::string Where(const Grant& grant) const;
@@ -132,6 +129,7 @@ class RoundLoop {
   const Plan plan_;
   ShardGroup shards_;
   TableGather tables_;
+  ModelGather model_;
   RunWriter writer_;
   TimeSplitter time_split_;
   Scheduler scheduler_;
@@ -144,7 +142,6 @@ class RoundLoop {
   // Of the pinned version. An epoch ends with one, even if there are no rows to validate on.
   std::optional<Validation> validation_;
   std::optional<v1::Score> validation_total_;  // While the best weights are being gathered.
-  std::optional<HostBuffer> best_weights_;     // While their tables are.
   Grant last_added_;
   std::optional<double> adding_since_;  // Until last_added_ is in the sum, or the weights.
   std::vector<Fault> faults_;
@@ -157,8 +154,6 @@ class RoundLoop {
   bool halted_ = false;
   bool done_ = false;
   std::set<std::string> written_constants_;
-  std::vector<HostBuffer> gathered_;
-  RowFiles gathered_rows_;
 };
 
 }  // namespace accrual
