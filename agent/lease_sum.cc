@@ -21,6 +21,15 @@ LeaseSum::Ranges Complement(const LeaseSum::Ranges& ranges, int64_t size) {
   return rest;
 }
 
+// Under a loss scale it only means that the scale is too large.
+void MarkNonFiniteGradient(const v1::Lease& lease, v1::Trailer& trailer) {
+  if (lease.loss_scale() > 0) {
+    trailer.set_overflow(true);
+  } else {
+    trailer.set_non_finite(true);
+  }
+}
+
 }  // namespace
 
 LeaseSum::LeaseSum(v1::Lease lease, const Ranges& trained)
@@ -67,11 +76,7 @@ void LeaseSum::CheckRows(v1::Trailer& trailer, RowSet& rows) const {
   };
   if (std::ranges::all_of(rows, finite)) return;
   rows.clear();
-  if (lease_.loss_scale() > 0) {
-    trailer.set_overflow(true);
-  } else {
-    trailer.set_non_finite(true);
-  }
+  MarkNonFiniteGradient(lease_, trailer);
 }
 
 void LeaseSum::Scale(v1::Trailer& trailer, const HostBuffer& gradient, ThreadPool& threads) const {
@@ -82,14 +87,14 @@ void LeaseSum::Scale(v1::Trailer& trailer, const HostBuffer& gradient, ThreadPoo
     return factor == 1 ? AllFinite(values + begin, count)
                        : ScaleFloats(factor, values + begin, values + begin, count);
   });
-  if (!finite && lease_.loss_scale() > 0) {
-    trailer.set_overflow(true);
+  if (!finite) MarkNonFiniteGradient(lease_, trailer);
+  if (!finite && trailer.overflow()) {
     for (const auto& [begin, end] : trained_) std::fill(values + begin, values + end, 0);
   }
   const bool rest_finite =
       ForEachPiece(Complement(trained_, std::ssize(gradient.span())), threads,
                    [&](int64_t begin, int64_t count) { return AllFinite(values + begin, count); });
-  if (!rest_finite || !(finite || trailer.overflow())) trailer.set_non_finite(true);
+  if (!rest_finite) trailer.set_non_finite(true);
 }
 
 // `work` takes a piece's begin and count. Returns whether all calls returned true.

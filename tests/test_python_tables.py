@@ -1,5 +1,6 @@
 """A script's tables, beside one PyTorch process with sparse gradients."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -270,6 +271,141 @@ def test_a_compiled_model_has_its_rows(tmp_path, caplog, own, fullgraph):
     assert "other than by a lookup" not in caplog.text
 
 
+@pytest.mark.parametrize("way", ["in place", "forward", "beside"])
+def test_any_whole_graph_keeps_a_weight_dense(tmp_path, caplog, way):
+    torch.compiler.reset()
+    model, expected = small(sparse()), small(sparse())
+    options, fast = {"backend": "eager", "dynamic": False, "fullgraph": True}, model
+    if way == "in place":
+        model = fast = Wrapper(model)
+        model.compile(**options)
+    elif way == "forward":
+        model = fast = Wrapper(model)
+        model.forward = torch.compile(model.forward, **options)
+    else:
+        fast = torch.compile(model, **options)
+    train_plainly(expected, [optim.SGD(expected.parameters(), 0.1)])
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    train(model, tmp_path, lambda _, x, y: backward(fast, x, y), optimizer=optimizer)
+    assert "stays dense since it is compiled with fullgraph=True" in caplog.text
+    assert_same_state(getattr(model, "inner", model), expected)
+
+
+class Wrapper(nn.Module):
+    """PyTorch compiles none of its own modules in place."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def look_up(weight: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    return torch.embedding(weight, ids, sparse=True)
+
+
+def with_view(model):
+    view = model[0].weight.detach()[:IDS]
+    return lambda x: model(x) + view.mean()
+
+
+def with_scripted_function(model):
+    scripted = torch.jit.script(look_up)
+    return lambda x: model[1:](scripted(model[0].weight, x))
+
+
+# Each returns a forward pass that reads the weight where __torch_function__ does not see it.
+UNSEEN = {
+    "script": torch.jit.script,
+    "trace": lambda model: torch.jit.trace(model, ROWS.tensors[0]),
+    "view": with_view,
+    "function": with_scripted_function,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("early", [True, False], ids=["before join", "after join"])
+@pytest.mark.parametrize("way", UNSEEN)
+def test_torchscript_and_old_views_read_the_present_rows(tmp_path, way, early):
+    model, expected = small(sparse()), small(sparse())
+    plain = UNSEEN[way](expected)
+    optimizer = optim.SGD(expected.parameters(), 0.1)
+    train_plainly(expected, [optimizer], lambda _, x, y: backward(plain, x, y))
+    forward = UNSEEN[way](model) if early else None
+    with accrual.join(
+        model,
+        loader_of(ROWS),
+        optimizer=optim.SGD(model.parameters(), 0.1),
+        epochs=2,
+        slots=3,
+        out=tmp_path,
+        validation=ROWS,
+        validate=lambda batch: mse_loss(forward(batch[0]), batch[1]),
+    ) as job:
+        forward = forward or UNSEEN[way](model)
+        for x, y in job.batches():
+            job.step(backward(forward, x, y))
+    assert tables_of(job) == ([] if early and way != "function" else ["0"])
+    assert_same_state(model, expected)
+    x, y = ROWS.tensors
+    assert job.summary["validation_loss"] == pytest.approx(mse_loss(plain(x), y).item(), 1e-5)
+
+
+def test_lookups_alone_never_fetch_all_rows(tmp_path, caplog):
+    """Although the script keeps each loss, and with it a graph."""
+    model, losses = Clicks(), []
+
+    def body(model, x, y):
+        losses.append(backward(model, x, y))
+        return losses[-1]
+
+    options = {"validation": ROWS, "validate": lambda batch: model(batch[0]).mean()}
+    job = train(model, tmp_path, body, optimizer=optim.SGD(model.parameters(), 0.1), **options)
+    assert len(tables_of(job)) == 5
+    assert "fetches all" not in caplog.text
+
+
+def test_announced_keys_may_be_out_of_range(tmp_path):
+    model, expected = small(sparse()), small(sparse())
+    train_plainly(expected, [optim.SGD(expected.parameters(), 0.1)])
+    train(
+        model,
+        tmp_path,
+        optimizer=optim.SGD(model.parameters(), 0.1),
+        keys=lambda batch: {model[0]: [batch[0], batch[0] * 2 - 9, torch.tensor([-1])]},
+    )
+    assert_same_state(model, expected)
+
+
+@pytest.mark.parametrize("way", ["break", "interrupt", "kept iterator", "lost server"])
+def test_a_loop_that_ends_early_leaves_the_last_rounds_rows(serving, caplog, way):
+    servers = serving(None)
+    model, expected = small(sparse()), small(sparse())
+    train_plainly(expected, [optim.SGD(expected.parameters(), 0.1)], epochs=1)
+    options = {"optimizer": optim.SGD(model.parameters(), 0.1), "epochs": 2, "slots": 3}
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        accrual.join(model, loader_of(ROWS), **options) as job,
+    ):
+        kept = job.batches() if way == "kept iterator" else None
+        for x, y in kept or job.batches():
+            if job.update == 3:
+                if way == "interrupt":
+                    raise KeyboardInterrupt
+                if way == "lost server":
+                    kill(servers.leader)
+                    before = model[0].weight.untyped_storage().tolist()
+                break
+            job.step(backward(model, x, y))
+    assert ("call job.stop()" in caplog.text) == (way == "lost server")
+    if way == "lost server":
+        assert model[0].weight.untyped_storage().tolist() == before
+    else:
+        assert_same_state(model, expected)
+
+
 def test_weights_of_zero_skips_and_overflows_leave_the_rows(tmp_path):
     model, expected = small(sparse()), small(sparse())
     scaler = torch.amp.GradScaler("cpu", init_scale=8)
@@ -391,6 +527,27 @@ def test_a_server_that_is_lost_during_a_lookup_changes_nothing(serving, tmp_path
     assert_same_state(model, expected)
 
 
+def test_a_table_that_is_frozen_for_a_while_outlasts_a_lost_server(serving):
+    servers = serving(None)
+    expected = small(sparse(_weight=torch.zeros(IDS, DIM)))
+    model, lost = small(accrual.Embedding(DIM, init_range=0)), False
+    for trains in (False, True):
+        expected[0].requires_grad_(trains)
+        plain = optim.SGD(expected.parameters(), 0.1)
+        train_plainly(expected, [plain], epochs=1)
+    options = {"optimizer": optim.SGD(model.parameters(), 0.1), "epochs": 2, "slots": 3}
+    with accrual.join(model, loader_of(ROWS), **options) as job:
+        for x, y in job.batches():
+            model[0].requires_grad_(job.update >= 3)
+            if job.update == 1 and not lost:
+                lost = True
+                kill(servers.leader)
+                servers.serve(0)
+            job.step(backward(model, x, y))
+    accrual.load_tables(model, servers.out)
+    torch.testing.assert_close(model[0](torch.arange(IDS)), expected[0].weight, rtol=0, atol=1e-5)
+
+
 def test_a_run_keeps_its_layout(tmp_path):
     """The first part has no sparse=True, and so is laid out as before there were tables."""
     expected = small(sparse())
@@ -414,7 +571,32 @@ def test_a_table_can_be_frozen_in_a_later_run(tmp_path):
     assert_same_state(later, expected)
 
 
-def test_a_write_to_a_frozen_tensor_keeps_the_tables(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"tables.0.evict_after_rounds": 2}])
+def test_a_frozen_table_keeps_its_rows_and_reads_other_keys_as_zeros(tmp_path, settings):
+    model, later = (small(accrual.Embedding(DIM, evict_after_rounds=3)) for _ in range(2))
+    train(model, tmp_path / "a", optimizer=optim.SGD(model.parameters(), 0.1))
+    accrual.load_tables(model, tmp_path / "a")
+    keys = torch.arange(2 * IDS)
+    rows = model[0](keys)
+    assert rows[:IDS].any()
+    assert not rows[IDS:].any()
+
+    def body(model, x, y):
+        assert model[0](keys).equal(rows)
+        return backward(model, x, y)
+
+    later[0].requires_grad_(False)
+    options = {"optimizer": optim.SGD(later.parameters(), 0.1), "resume_from": tmp_path / "a"}
+    train(later, tmp_path / "b", body, epochs=5, settings=settings, **options)
+    accrual.load_tables(later, tmp_path / "b")
+    assert later[0](keys).equal(rows)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_write_to_a_frozen_tensor_keeps_the_tables(serving, shards):
+    """The write comes in the third update, and the servers then lay out all state anew."""
+    serving(None, shards)
+
     def body(model, x, y):
         if len(x) < 4:
             model[2].bias.data.fill_(1)
@@ -424,7 +606,8 @@ def test_a_write_to_a_frozen_tensor_keeps_the_tables(tmp_path):
     for each in model, expected:
         each[2].bias.requires_grad_(False)
     train_plainly(expected, [optim.Adagrad(expected.parameters(), 0.1, eps=1e-4)], body)
-    train(model, tmp_path, body, optimizer=optim.Adagrad(model.parameters(), 0.1, eps=1e-4))
+    job = train(model, None, body, optimizer=optim.Adagrad(model.parameters(), 0.1, eps=1e-4))
+    assert tables_of(job) == ["0"]
     assert_same_state(model, expected)
 
 
@@ -446,6 +629,11 @@ def clip(model, x, y):
     return loss
 
 
+def unseen(model, x, y):
+    with torch._C.DisableTorchFunction():  # As an extension in C++ would read it.
+        return backward(model, x, y)
+
+
 def clamp(model, x, y):
     model[0].weight.data.clamp_(-1, 1)
     return backward(model, x, y)
@@ -455,6 +643,7 @@ def clamp(model, x, y):
     ("table", "body", "error", "text"),
     [
         (sparse, clamp, accrual.UsageError, "wrote to 0.weight"),
+        (sparse, unseen, accrual.UsageError, "rows that were not fetched"),
         (sparse, lambda m, x, y: m(x * 0 + IDS), IndexError, "40 rows of 0.weight"),
         (lambda: accrual.Embedding(DIM), clip, accrual.UsageError, "clip_norm="),
         (lambda: accrual.Embedding(DIM), lambda m, x, y: m(x / 1), accrual.UsageError, "integers"),

@@ -10,7 +10,6 @@ from collections.abc import Generator, Iterator
 from types import TracebackType
 from typing import Any
 
-from accrual._embedding import TableModule
 from accrual._flat import Layout
 from accrual._messages import Answer, Join, Lease, Seated, ToAgent, Upload, Work
 from accrual._own_server import OwnServer
@@ -21,7 +20,7 @@ from accrual._score import Mean, Number
 from accrual._script_job import overridden
 from accrual._session import Finished, Lost, Session
 from accrual._settings import Settings
-from accrual._tensors import pieces_of
+from accrual._tables import Tables, drop_stored_rows, initial_rows
 from accrual.errors import RefusedError, UsageError
 
 _log = logging.getLogger("accrual")
@@ -45,6 +44,7 @@ class Job:
         self._cleanup: contextlib.ExitStack | None = None
         self._server: OwnServer | None = None
         self._session: Session | None = None
+        self._tables: Tables | None = None  # Until the model has their rows.
         self._task: Task | None = None
         self._minibatch: Minibatch | None = None
         self._constant_names: frozenset[str] = frozenset()
@@ -73,8 +73,11 @@ class Job:
                     _log.warning(
                         "accrual: to allow that operation, set training.deterministic to false"
                     )
-            self._leave(failure)
-            self._stop_server()
+            try:
+                self._leave_tables(in_hand=self._minibatch is not None)
+            finally:
+                self._leave(failure)
+                self._stop_server()
 
     def batches(self) -> Iterator[Any]:
         """Yields minibatches until the job has finished; the model then holds the final weights.
@@ -168,14 +171,7 @@ class Job:
         program = self._program
         self._leave()
         program.tensors.check()
-        for spec in program.tables:
-            if isinstance(spec.module, TableModule) and spec.module.stored_rows:
-                spec.module.stored_rows = None
-                _log.warning(
-                    "accrual: the rows that load_tables gave %s are not this job's, and are "
-                    "dropped; to train on from a run's rows, use resume_from",
-                    spec.message.name,
-                )
+        drop_stored_rows(program.tables)
         if not self._described:
             program.constants.describe()
             self._described = True
@@ -200,6 +196,7 @@ class Job:
                 with contextlib.suppress(Lost):
                     yield from self._serve(session)
         except Finished as end:
+            self._tables = None
             self._leave()
             self._program.tensors.load_file(b"".join(session.model_file), self._constant_names)
             self._summary = json.loads(str(end) or "{}")
@@ -207,7 +204,11 @@ class Job:
             raise (OwnServer.explain(str(error)) if self._server else error) from None
         except GeneratorExit:
             # A `break` and an exception look the same from here. __exit__ can tell.
-            session.fall_silent()
+            try:
+                if self._session is session:
+                    self._leave_tables(in_hand=True)
+            finally:
+                session.fall_silent()
             raise
 
     def _introduce(self) -> Join:
@@ -234,11 +235,8 @@ class Job:
         layout.store(layout.shared(session.buffer(upload.buffer), pin=False))
         for piece in self._program.constants.upload(upload.graph):
             session.reply(ToAgent(constants=piece))
-        weights = {entry.spec.name: entry.tensor for entry in self._program.tensors.entries}
-        for table in upload.graph.tables:
-            if table.HasField("tensor"):
-                for piece in pieces_of(weights[table.tensor.name].detach().float()):
-                    session.reply(ToAgent(constants=piece))
+        for piece in initial_rows(self._program.tensors, upload.graph):
+            session.reply(ToAgent(constants=piece))
         session.answer(Answer())
 
     def _take_seat(self, session: Session, seated: Seated, stack: contextlib.ExitStack) -> Replica:
@@ -263,7 +261,9 @@ class Job:
             )
         if seated.job.training.deterministic:
             stack.enter_context(deterministic())
-        return Replica(self._program, session, seated, stack)
+        replica = Replica(self._program, session, seated, stack)
+        self._tables = replica.tables
+        return replica
 
     def _work(self, session: Session, replica: Replica, work: Work) -> Iterator[Any]:
         with session.watchdog.over(work.lease):
@@ -281,6 +281,11 @@ class Job:
         if work.lease.kind == Lease.TRAIN:
             weight = task.score.weight
             self._progress.show(work.lease, task.answer.trailer.loss / weight if weight else None)
+
+    def _leave_tables(self, in_hand: bool) -> None:
+        tables, self._tables = self._tables, None
+        if tables is not None:
+            tables.leave(in_hand)
 
     def _leave(self, failure: str = "") -> None:
         session, self._session, self._task, self._minibatch = self._session, None, None, None

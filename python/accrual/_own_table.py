@@ -43,6 +43,7 @@ class OwnTable:
         name: str,
         index: int,
         module: TableModule,
+        trains: bool,
         exchange: RowExchange,
         hooks: contextlib.ExitStack,
     ) -> None:
@@ -54,10 +55,13 @@ class OwnTable:
         self._come: list[tuple[_Use, Tensor]] = []
         self._mark: tuple[Tensor, int] | None = None  # The handle's gradient, as it was left.
         self._taken = self._late = False
-        self._trains = module.handle.requires_grad
-        if self._trains:
+        self._trains = trains
+        if trains:
+            # The script may have frozen it for a while, and such a tensor takes no hooks.
+            now, module.handle.requires_grad = module.handle.requires_grad, True
             hooks.enter_context(module.handle.register_hook(self._on_gradient))
             hooks.enter_context(module.handle.register_post_accumulate_grad_hook(self._on_added))
+            module.handle.requires_grad = now
         hooks.callback(self._release)
 
     def begin_minibatch(self) -> None:

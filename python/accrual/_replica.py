@@ -92,7 +92,7 @@ class Replica:
         self._tensors = program.tensors
         self._layout = Layout(self._tensors, seated.graph)
         self._contribution = Contribution(self._job, self._layout, hooks)
-        self._tables = Tables(program.tables, program.keys, session, seated.graph, hooks)
+        self.tables = Tables(program.tables, program.keys, session, seated.graph, hooks)
         self._guard = Guard(self._tensors, self._layout, self._job.training.push == Training.DELTA)
         self._on_device = None if self._layout.device.type == "cpu" else self._layout.on_device()
         self._version = -1  # Of those.
@@ -140,7 +140,7 @@ class Replica:
                 task.lr = self._job.local_optimizer.lr * assignment.lr_factors[index]
             minibatch = Minibatch(loaded.batch, functools.partial(self._step, task, index, loaded))
             with self._guard.minibatch(loaded.last):
-                with self._tables.minibatch(loaded.batch):
+                with self.tables.minibatch(loaded.batch):
                     yield minibatch
                 if minibatch.accumulate is not None:
                     raise UsageError("call job.step(loss), or else job.skip(), for each batch")
@@ -154,7 +154,7 @@ class Replica:
         shares = _shares(self._job, lease, score.weight)
         leads = assignment.slot == assignment.first_reading_slot
         self._contribution.finish(self._start, self._guard.written, leads, shares, task.answer)
-        self._tables.finish(task.answer)
+        self.tables.finish(task.answer)
         if source.cursor is not None:
             task.answer.trailer.cursors.append(source.cursor)
             task.answer.trailer.rows = score.examples
@@ -175,7 +175,7 @@ class Replica:
             return
         value = scalar("the loss", loss)
         self._tensors.check()
-        gradients = self._tensors.gradients() + self._tables.take()
+        gradients = self._tensors.gradients() + self.tables.take()
         weight = loaded.examples if weight is None else weight
         # To read a number now would make the host wait for the GPU.
         later = self._contribution.is_one_gradient and scale is not None and bool(gradients)
@@ -197,17 +197,17 @@ class Replica:
         if counts and scale is not None:
             self._contribution.add(task.lease.assignments[0], index, loaded.last, scale)
         else:
-            self._tables.discard()
+            self.tables.discard()
         self._guard.after_step(steps_locally)
 
     def _read_loss(self, score: Score) -> None:
         assert self._unread is not None
         loss, weight = float(self._unread[0]), read_weight(self._unread[1])
         one = self._contribution.is_one_gradient
-        empty = one and math.isnan(loss) and self._contribution.is_zero() and self._tables.is_zero()
+        empty = one and math.isnan(loss) and self._contribution.is_zero() and self.tables.is_zero()
         if empty or (one and weight == 0):
             self._contribution.discard()
-            self._tables.discard()
+            self.tables.discard()
             weight = 0
         score.set_loss(loss, weight)
 
@@ -220,11 +220,11 @@ class Replica:
         outputs = None if program.score is None else Outputs()
         self._load(task.lease)  # First, since eval() may derive something from the weights.
         try:
-            with self._tables.open():
+            with self.tables.open():
                 program.model.eval()
             with torch.no_grad(), self._guard.validation():
                 for loaded in self._pass(program.validation, task):
-                    with self._tables.minibatch(loaded.batch):
+                    with self.tables.minibatch(loaded.batch):
                         validate_batch(
                             program.validate, loaded.batch, loaded.examples, task.score, outputs
                         )
@@ -257,7 +257,7 @@ class Replica:
             since = time.perf_counter()
         if self._start is None:  # A slot whose stream has ended.
             self._load(lease)
-        timing.pull += self._tables.seconds
+        timing.pull += self.tables.seconds
         timing.compute = max(0, time.perf_counter() - began - timing.data - timing.pull)
 
     def _load(self, lease: Lease) -> None:
@@ -271,5 +271,5 @@ class Replica:
         self._layout.load(start, shared if self._on_device is None else None)
         self._tensors.clear_gradients()
         self._guard.begin_pass(start)
-        self._tables.begin_pass()
+        self.tables.begin_pass()
         self._start = start

@@ -48,6 +48,11 @@ class RowExchange:
         self.lock = threading.RLock()
         self.seconds = 0.0  # Spent waiting for rows.
 
+    @property
+    def is_void(self) -> bool:
+        """Whether the task is over, so that the rows are made up."""
+        return self._session.task_is_over
+
     def forget(self) -> None:
         """Lets the agent free the rows that it has, which it otherwise never asks for again."""
         self._at_hand, self._forget = {}, True

@@ -68,6 +68,8 @@ class Session:
         self._task = 0
         self._weights: Span | None = None
         self._over: Exception | None = None  # What `ask` has held back.
+        self._asking = False  # It stays set if an interrupt cuts `ask` short.
+        self._patience: float | None = None  # For each reply to `ask`, in seconds.
         self.watchdog = Watchdog(self._tell_stall)
         self.model_file: list[bytes] = []
 
@@ -104,14 +106,21 @@ class Session:
         `raise_if_over`.
         """
         if self._over is None:
+            self._asking = True
             self.reply(request)
             try:
-                while not (message := self._receive()).HasField(kind):
+                while not (message := self._receive_reply()).HasField(kind):
                     pass
+                self._asking = False
                 return message
             except (Lost, Finished, AccrualError) as end:
-                self._over = end
+                self._over, self._asking = end, False
         return None
+
+    def begin_leaving(self, patience: float) -> bool:
+        """Returns whether `ask` still works. From now on it gives up after so many seconds."""
+        self._patience = patience
+        return self._link is not None and self._over is None and not self._asking
 
     @property
     def task_is_over(self) -> bool:
@@ -166,6 +175,11 @@ class Session:
         self._link, self.model_file = link, []
         link.send(ToAgent(join=self._join()))
         return link
+
+    def _receive_reply(self) -> ToScript:
+        if self._patience is not None and not (self._link and self._link.readable(self._patience)):
+            raise Lost
+        return self._receive()
 
     def _receive(self) -> ToScript:
         link = self._link or self._open()

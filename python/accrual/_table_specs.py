@@ -1,11 +1,13 @@
 """Finds the modules that are tables or could be, and describes them for the server."""
 
+import gc
 import logging
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from accrual._embedding import TableModule, named_as_tables
+from accrual._holders import in_whole_graphs, is_held
 from accrual._messages import RowOptimizer, Table
 from accrual._optimizers import Groups
 from accrual._tensors import Entry, Tensors
@@ -21,11 +23,18 @@ class TableSpec:
     # The weight of one of PyTorch's modules. The server decides whether that becomes a table.
     entry: Entry | None = None
 
+    @property
+    def frozen(self) -> bool:
+        """At accrual.join, whatever the script does to requires_grad later."""
+        return self.message.tensor.frozen
+
 
 def _describe_own(name: str, module: TableModule, groups: Groups | None) -> Table:
     table = Table(
         name=name, dim=module.embedding_dim, settings=module.settings, init=module.init_range
     )
+    if not module.handle.requires_grad:
+        table.tensor.frozen = True  # With no name, this only marks the table.
     group = groups.by_parameter.get(id(module.handle)) if groups else None
     if group is not None:
         table.group = group
@@ -37,21 +46,19 @@ def _describe_own(name: str, module: TableModule, groups: Groups | None) -> Tabl
     return table
 
 
-def _in_whole_graphs(model: nn.Module) -> set[nn.Module]:
-    """The modules within torch.compile(module, fullgraph=True)."""
-    return {
-        inner
-        for module in model.modules()
-        if getattr(vars(module).get("dynamo_ctx"), "fullgraph", False)
-        for inner in module.modules()
-    }
+def _is_held_for_good(weight: Tensor) -> bool:
+    if is_held(weight):
+        gc.collect()  # Or workers would differ by when their collectors last ran.
+    return is_held(weight)
 
 
-def _why_dense(module: nn.Embedding | nn.EmbeddingBag, entry: Entry, whole_graph: bool) -> str:
+def _why_dense(
+    module: nn.Embedding | nn.EmbeddingBag, entry: Entry, groups: Groups | None, compiled: set[int]
+) -> str:
     """As far as that does not depend on the job."""
     if entry.spec.aliases:
         return f"it is tied to {entry.spec.aliases[0]}"
-    if whole_graph:
+    if id(module) in compiled:
         return "it is compiled with fullgraph=True"
     if module.max_norm is not None:
         return "max_norm writes to it"
@@ -59,6 +66,11 @@ def _why_dense(module: nn.Embedding | nn.EmbeddingBag, entry: Entry, whole_graph
         return "it is no plain parameter of floats"
     if len(entry.shape) != 2 or not entry.count or entry.shape[1] > _MAX_DIM:
         return f"no table has the shape {list(entry.shape)}"
+    # Neither SparseAdam nor a frozen weight's earlier run may do without the table, which then
+    # fetches all rows.
+    optional = entry.trained and not (groups and entry.spec.group in groups.sparse)
+    if optional and _is_held_for_good(entry.tensor):
+        return "another tensor or a TorchScript module shares its memory"
     return ""
 
 
@@ -72,7 +84,9 @@ def _describe_weight(name: str, entry: Entry, groups: Groups | None) -> Table:
 
 
 def find_tables(model: nn.Module, tensors: Tensors, groups: Groups | None) -> list[TableSpec]:
-    specs, reasons, compiled = [], {}, _in_whole_graphs(model)
+    specs, reasons = [], {}
+    any_sparse = any(getattr(module, "sparse", None) is True for module in model.modules())
+    compiled = in_whole_graphs() if any_sparse else set()
     entries = {id(entry.tensor): entry for entry in tensors.entries}
     for name, module in named_as_tables(tensors.model):
         if isinstance(module, TableModule):
@@ -80,7 +94,7 @@ def find_tables(model: nn.Module, tensors: Tensors, groups: Groups | None) -> li
         elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             if (entry := entries.get(id(module._parameters.get("weight")))) is None:
                 reasons[f"{name}.weight"] = "it is computed from other tensors"
-            elif not (reason := _why_dense(module, entry, module in compiled)):
+            elif not (reason := _why_dense(module, entry, groups, compiled)):
                 specs.append(TableSpec(_describe_weight(name, entry, groups), module, entry))
             elif entry.trained:
                 reasons[entry.spec.name] = reason

@@ -1,6 +1,7 @@
 """The tables of one session, through each minibatch."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,35 @@ from accrual._own_table import OwnTable
 from accrual._row_exchange import Gradient, RowExchange
 from accrual._session import Session
 from accrual._table_specs import TableSpec
+from accrual._tensors import Tensors, pieces_of
 from accrual._weight_table import WeightTable
 from accrual.errors import UsageError
 
+_log = logging.getLogger("accrual")
+# A server that hangs must not keep a script from ending.
+_LEAVING_SECONDS = 5
+
 # From a batch to the keys that each module will look up: a tensor, or a list of them.
 Keys = Callable[[Any], Mapping[Any, Tensor | Sequence[Tensor]]]
+
+
+def drop_stored_rows(specs: list[TableSpec]) -> None:
+    for spec in specs:
+        if isinstance(spec.module, TableModule) and spec.module.stored_rows:
+            spec.module.stored_rows = None
+            _log.warning(
+                "accrual: the rows that load_tables gave %s are not this job's, and are "
+                "dropped; to train on from a run's rows, use resume_from",
+                spec.message.name,
+            )
+
+
+def initial_rows(tensors: Tensors, graph: Graph) -> Iterator[bytes]:
+    """Of the weights that become tables, in pieces."""
+    weights = {entry.spec.name: entry.tensor for entry in tensors.entries}
+    for table in graph.tables:
+        if table.HasField("tensor"):
+            yield from pieces_of(weights[table.tensor.name].detach().float())
 
 
 class Tables:
@@ -39,7 +64,8 @@ class Tables:
             index = indices.get(spec.message.name)
             if isinstance(spec.module, TableModule):
                 assert index is not None
-                table = OwnTable(spec.message.name, index, spec.module, exchange, hooks)
+                name, trains = spec.message.name, not spec.frozen
+                table = OwnTable(name, index, spec.module, trains, exchange, hooks)
                 self._tables[spec.module] = table
             elif spec.entry and index is not None:
                 weight = WeightTable(graph.tables[index], index, spec.entry, exchange, hooks)
@@ -94,6 +120,17 @@ class Tables:
         if self._taken:
             self._exchange.deliver(self._taken, answer)
         self.begin_pass()
+
+    def leave(self, in_hand: bool) -> None:
+        """For a loop that ends early. Only a task that is in hand can still read rows."""
+        can_fetch = in_hand and self._session.begin_leaving(_LEAVING_SECONDS)
+        for table in self._tables.values():
+            if isinstance(table, WeightTable) and not (can_fetch and table.fetch_all()):
+                _log.warning(
+                    "accrual: the loop has ended early, and most rows of %s are out of date; to "
+                    "keep the trained rows, call job.stop() and let the loop run to its end",
+                    table.name,
+                )
 
     def _gradients(self) -> list[Tensor]:
         return [values for pieces in self._taken.values() for _, values in pieces]

@@ -2,9 +2,11 @@
 
 The weight keeps its memory, in which most rows are out of date. Each operation on it first gets
 the rows that it reads. PyTorch then computes as always, and leaves its own sparse gradient.
+While something else holds that memory, and could read it unseen, all rows are fetched.
 """
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +17,7 @@ from torch._C import DisableTorchFunctionSubclass
 from torch.nn import functional
 
 from accrual._embedding import flat_keys
+from accrual._holders import is_held
 from accrual._messages import RowOptimizer, Table
 from accrual._row_exchange import Gradient, RowExchange, uncompiled
 from accrual._tensors import Entry
@@ -43,8 +46,8 @@ def _is_blind(function: Any) -> bool:
 def _weights_in(value: Any) -> Iterator["_Weight"]:
     if isinstance(value, _Weight):
         yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _weights_in(item)
 
 
@@ -58,6 +61,24 @@ def _run(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
                 else:
                     weight.table.load_all()
         return function(*arguments, **options)
+
+
+@functools.cache
+def _watch_torchscript() -> None:
+    """It takes a weight as an argument without calling __torch_function__."""
+
+    def watched(call: Callable[..., Any]) -> Callable[..., Any]:
+        def load_and_call(*arguments: Any, **options: Any) -> Any:
+            with DisableTorchFunctionSubclass():
+                for weight in _weights_in([arguments, options]):
+                    weight.table.load_all()
+            return call(*arguments, **options)
+
+        return uncompiled(load_and_call)
+
+    kinds: list[Any] = [torch.ScriptFunction, torch.ScriptMethod]
+    for kind in kinds:
+        kind.__call__ = watched(kind.__call__)
 
 
 class _Weight(nn.Parameter):
@@ -98,7 +119,11 @@ class WeightTable:
         self._weight: Any = None  # While it is a _Weight.
         self._all: Tensor | None = None  # A copy of all rows, once the script has needed them.
         self._mark: tuple[Tensor | None, int] | None = None  # Its gradient at the step.
+        # The rows that this minibatch has looked up, as a mask and as keys.
+        self._fresh = torch.zeros(entry.shape[0], dtype=torch.bool, device="cpu")
+        self._looked_up: list[Tensor] = []
         self._warned = False
+        _watch_torchscript()
         # Not before it is needed, since this imports the compiler.
         _Weight.run = staticmethod(uncompiled(_run))
         entry.on_servers = True
@@ -110,6 +135,10 @@ class WeightTable:
     def begin_minibatch(self) -> None:
         weight = self._weight = self._entry.tensor
         weight.grad, self._mark = None, None
+        while self._looked_up:
+            self._fresh.index_fill_(0, self._looked_up.pop(), False)
+        if self._all is None and is_held(weight):
+            self.load_all()
         weight.__class__ = _Weight
         self._weight.table = self
 
@@ -134,13 +163,26 @@ class WeightTable:
             )
 
     def wanted(self, keys: Tensor) -> Tensor:
-        rows = self._entry.shape[0]
-        for key in map(int, keys.aminmax() if len(keys) else ()):
-            if not 0 <= key < rows:
-                raise IndexError(f"index {key} is out of range for the {rows} rows of {self.name}")
-        return keys
+        """The script may announce keys that it never looks up, such as a padding of -1."""
+        if self._out_of_range(keys) is None:
+            return keys
+        return keys[(keys >= 0) & (keys < self._entry.shape[0])]
+
+    def _out_of_range(self, keys: Tensor) -> int | None:
+        bounds = map(int, keys.aminmax() if len(keys) else ())
+        return next((key for key in bounds if not 0 <= key < self._entry.shape[0]), None)
 
     def take(self) -> list[Gradient]:
+        pieces = self._gradient()
+        for keys, _ in pieces if self._all is None else []:
+            if not self._fresh.index_select(0, keys.cpu()).all():
+                raise UsageError(
+                    f"{self.name} has a gradient for rows that were not fetched, so the script "
+                    "may have read old values; use it through its module, or drop sparse=True"
+                )
+        return pieces
+
+    def _gradient(self) -> list[Gradient]:
         gradient = self._entry.tensor.grad
         self._mark = gradient, 0 if gradient is None else gradient._version
         if gradient is None or not self._entry.trained:
@@ -161,31 +203,46 @@ class WeightTable:
         if not isinstance(indices, Tensor) or indices.dtype not in (torch.int32, torch.int64):
             return  # PyTorch says what is wrong with them.
         if self._all is None:
-            keys = self.wanted(flat_keys(indices.values() if indices.is_nested else indices))
+            keys = flat_keys(indices.values() if indices.is_nested else indices)
+            if (key := self._out_of_range(keys)) is not None:
+                count = self._entry.shape[0]
+                raise IndexError(f"index {key} is out of range for the {count} rows of {self.name}")
             # Through `data`, since an earlier lookup's backward pass may need the weight unchanged.
             values = self._weight.data
             with self._exchange.lock:
                 rows = self._exchange.rows(self.index, keys)
                 values.index_copy_(0, keys.to(values.device), rows.to(values))
+                self._fresh.index_fill_(0, keys, True)
+                self._looked_up.append(keys)
 
     def load_all(self) -> None:
         with self._exchange.lock:
             if self._all is not None:
                 return
-            values = self._weight.data
+            self.fetch_all()
+            self._all = self._weight.data.clone()
+        if self._entry.owner.training and not self._warned:
+            self._warned = True
+            logging.getLogger("accrual").warning(
+                "accrual: the script uses %s other than by a lookup, or keeps a view of it, so "
+                "such a step fetches all of its rows; if most steps do, it is faster "
+                "without sparse=True",
+                self.name,
+            )
+
+    def fetch_all(self) -> bool:
+        """Returns whether the task lasted until the weight had all rows."""
+        with self._exchange.lock, DisableTorchFunctionSubclass():
+            values = self._entry.tensor.data
             count, step = len(values), max(_PIECE_FLOATS // values.shape[1], 1)
             for begin in range(0, count, step):
                 self._exchange.forget()
                 keys = torch.arange(begin, min(begin + step, count), device="cpu")
-                values[begin : begin + step] = self._exchange.rows(self.index, keys)
-            self._all = values.clone()
-        if self._entry.owner.training and not self._warned:
-            self._warned = True
-            logging.getLogger("accrual").warning(
-                "accrual: the script uses %s other than by a lookup, so such a step fetches all "
-                "of its rows; if most steps do, it is faster without sparse=True",
-                self.name,
-            )
+                rows = self._exchange.rows(self.index, keys)
+                if self._exchange.is_void:
+                    return False
+                values[begin : begin + step] = rows
+        return True
 
     def _release(self) -> None:
         weight, self._weight = self._weight, None

@@ -46,6 +46,19 @@ absl::Status CheckTable(const v1::Table& table, const v1::Job& job) {
       .status();
 }
 
+// The script marks a frozen accrual.Embedding with a frozen tensor that has no name.
+bool TakeFrozenMark(v1::Table& table) {
+  if (!table.tensor().frozen() || !table.tensor().name().empty()) return false;
+  table.clear_tensor();
+  return true;
+}
+
+// No update touches its rows, so all would expire, and no key ever gets the first values it reads.
+void Freeze(v1::Table& table) {
+  table.set_init(0);
+  table.mutable_settings()->clear_evict_after_rounds();
+}
+
 // The script marks its SparseAdam, whose group looks like an Adam's. A job's own optimizer stands
 // in place of both.
 bool HasSparseAdam(const v1::Table& table, const v1::Job& job) {
@@ -124,7 +137,9 @@ absl::StatusOr<WorkerLayout> LayOutWorker(const v1::Ready& ready, const v1::Job&
   Tensors tensors = ready.tensors();
   Tables tables;
   std::set<std::string> names;
+  std::set<std::string> frozen;
   for (v1::Table table : ready.tables()) {
+    if (TakeFrozenMark(table)) frozen.insert(table.name());
     RETURN_IF_ERROR(CheckTable(table, job));
     if (!names.insert(table.name()).second)
       return BadInput("it has two tables named '", table.name(), "'; rename one");
@@ -140,6 +155,9 @@ absl::StatusOr<WorkerLayout> LayOutWorker(const v1::Ready& ready, const v1::Job&
   }
   ASSIGN_OR_RETURN(layout.graph, LayOut(tensors, tables, job));
   RETURN_IF_ERROR(ResolveTables(job, layout.graph));
+  for (v1::Table& table : *layout.graph.mutable_tables()) {
+    if (frozen.contains(table.name())) Freeze(table);
+  }
   return layout;
 }
 
