@@ -45,6 +45,25 @@ absl::StatusOr<std::vector<std::string>> Matches(std::string_view pattern,
   return matches;
 }
 
+// None unless the folder holds nothing else, since train.csv and test.csv are not one table. Like
+// Spark, it overlooks names that start with a dot or an underscore.
+std::vector<DataFile> PartsIn(const std::filesystem::path& folder) {
+  std::vector<DataFile> parts;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error);
+       !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    if (name.starts_with('.') || name.starts_with('_')) continue;
+    std::error_code ignored;  // Opening the part reports it.
+    if (!name.starts_with("part-") || entry->is_directory(ignored)) return {};
+    // A task without rows may leave a file without bytes.
+    if (entry->file_size(ignored) != 0) parts.push_back({entry->path()});
+  }
+  if (error) return {};
+  std::ranges::sort(parts, {}, &DataFile::path);
+  return parts;
+}
+
 }  // namespace
 
 std::string DataFile::extension() const {
@@ -72,6 +91,16 @@ absl::StatusOr<std::vector<DataFile>> FindFiles(const std::vector<std::string>& 
     for (const std::string& path : paths) files.push_back({path, member});
   }
   return files;
+}
+
+std::vector<DataFile> WithParts(const std::vector<DataFile>& files) {
+  std::vector<DataFile> all;
+  for (const DataFile& file : files) {
+    const std::vector<DataFile> parts = PartsIn(file.path);
+    if (parts.empty()) all.push_back(file);
+    all.insert(all.end(), parts.begin(), parts.end());
+  }
+  return all;
 }
 
 absl::StatusOr<Bytes> Gunzip(const Bytes& whole, SpoolBudget& budget) {

@@ -27,6 +27,9 @@ struct DataFile {
 absl::StatusOr<std::vector<DataFile>> FindFiles(const std::vector<std::string>& patterns,
                                                 const std::filesystem::path& root);
 
+// Replaces each folder that holds one table in parts, as Spark writes it, by those parts.
+std::vector<DataFile> WithParts(const std::vector<DataFile>& files);
+
 // The file as it is, or its content if it is gzipped.
 absl::StatusOr<Bytes> Gunzip(const Bytes& whole, SpoolBudget& budget);
 

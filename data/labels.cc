@@ -238,14 +238,20 @@ std::optional<int> LabelCollector::Find(std::string_view text, std::optional<dou
   return found->second;
 }
 
+bool LabelCollector::IsNewCode(std::string_view text, double number) const {
+  return open_ && !reading_.old_rules() &&
+         (IsCode(text, number) || (!IsTarget(number) && EndsInZero(text, number)));
+}
+
+std::string LabelCollector::ClassName(std::string_view text, std::optional<double> number) const {
+  return number && !IsNewCode(text, *number) ? NameOf(*number) : DecodeName(text);
+}
+
 absl::StatusOr<float> LabelCollector::ClassOf(std::string_view text, std::optional<double> number) {
-  const bool new_code =
-      open_ && number && !reading_.old_rules() &&
-      (IsCode(text, *number) || (!IsTarget(*number) && EndsInZero(text, *number)));
-  if (number && !new_code && numbers_are_classes_ && IsTarget(*number))
+  if (number && !IsNewCode(text, *number) && numbers_are_classes_ && IsTarget(*number))
     return static_cast<float>(*number);
   if (open_) {
-    const std::string name = number && !new_code ? NameOf(*number) : DecodeName(text);
+    const std::string name = ClassName(text, number);
     const auto [entry, is_new] = indices_.try_emplace(name, names_.size());
     if (is_new) names_.push_back(name);
     if (std::ssize(names_) > classes_) return WrongCount(names_);

@@ -48,9 +48,12 @@ class LabelCollector {
   // `number` is the text's value, if it is a number and not a name.
   absl::Status Add(std::string_view text, std::optional<double> number);
   absl::StatusOr<Array> Finish() &&;
+  // While the classes are still to be found, labels are one class if this is the same.
+  std::string ClassName(std::string_view text, std::optional<double> number) const;
 
  private:
   bool IsTarget(double number) const;
+  bool IsNewCode(std::string_view text, double number) const;
   absl::StatusOr<float> ClassOf(std::string_view text, std::optional<double> number);
   std::optional<int> Find(std::string_view text, std::optional<double> number) const;
   bool AreClassNumbers(const std::vector<std::string>& names) const;

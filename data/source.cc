@@ -30,7 +30,11 @@ using Parts = std::vector<Part>;
 // For data of any other kind.
 absl::Status CheckNeedsNoTable(const DataFile& file, const Reading& reading) {
   const auto error = [&](std::string_view reason) {
-    return BadInput(file.name(), ": is no table (CSV, Parquet or Arrow), ", reason);
+    std::error_code ignored;
+    return BadInput(file.name(), ": is no table (CSV, Parquet or Arrow), ", reason,
+                    std::filesystem::is_directory(file.path, ignored)
+                        ? ". For the tables in a folder, use a pattern such as FOLDER/*.parquet"
+                        : "");
   };
   if (HasEmbedding(reading.job)) {
     return error("and an embedding layer reads a table's categorical columns; save it as one");
@@ -248,7 +252,7 @@ absl::StatusOr<Parts> ReadSource(const v1::Data::Source& source, const std::file
   };
   if (!source.path().empty()) {
     ASSIGN_OR_RETURN(const Files files, find(source.path()));
-    return ReadPaths(files, reading);
+    return ReadPaths(WithParts(files), reading);
   }
   ASSIGN_OR_RETURN(const Files features, find(source.features()));
   ASSIGN_OR_RETURN(const Files labels, find(source.labels()));

@@ -37,7 +37,7 @@ class TextReadersTest : public testing::Test {
     graph.add_input_shape(features);
     graph.add_nodes()->add_output_shape(2);
     Reading reading{job_, graph, Reading::Purpose::kTrain};
-    reading.preprocessing.set_version(kPreprocessingVersion);
+    reading.preprocessing.set_version(version_);
     absl::StatusOr<Part> part = kRead(text, reading);
     found_ = reading.preprocessing;
     return part;
@@ -59,6 +59,7 @@ class TextReadersTest : public testing::Test {
 
   std::mt19937 random_;
   v1::Job job_;
+  int version_ = kPreprocessingVersion;
   v1::Preprocessing found_;
 };
 
@@ -103,7 +104,7 @@ TEST_F(TextReadersTest, AHeaderOfNumbersMustBeConfirmed) {
   EXPECT_THAT(Read<Table>("5\n5,6,0\n7,8,1\n", 2), IsBadInput("file: "));
   // A first row with gaps is data. Each such column gets an indicator.
   EXPECT_EQ(ValueOf(Read<Table>("NA,6,0\n7,8,1\n", 3)).rows(), 2);
-  for (const char* top : {",,,u", "NA,NaN,?,u"}) {
+  for (const char* top : {",,,u", "NA,NaN,?,u", "#N/A,<NA>,#N/A,u"}) {
     EXPECT_EQ(ValueOf(Read<Table>(absl::StrCat(top, "\n5,6,7,u\n7,8,9,v"), 6)).rows(), 3) << top;
   }
   EXPECT_EQ(ValueOf(Read<Table>(",,,1\n5,6,7,0\n7,8,9,1", 6)).rows(), 3);
@@ -119,6 +120,28 @@ TEST_F(TextReadersTest, ALabelsNameShowsAHeaderOfNumbers) {
   job_.mutable_data()->add_label("kind");
   EXPECT_EQ(ValueOf(Read<Table>("400,410,kind\n5,6,TRUE\n7,8,False\n7,8,true", 2)).rows(), 3);
   EXPECT_THAT(found_.classes(), ElementsAre("false", "true"));
+}
+
+TEST_F(TextReadersTest, SodiumIsNoGap) {
+  job_.mutable_data()->add_label("-1");
+  ASSERT_OK(Read<Table>("Na,Mg,kind\n5,6,0\n7,8,1", 2).status());
+  EXPECT_THAT(found_.columns(), ElementsAre("Na", "Mg"));
+}
+
+TEST_F(TextReadersTest, TheOldRulesKnowNoAppendedIndexAndNoGapInAHeader) {
+  version_ = 0;
+  ASSERT_OK(Read<Table>("a,label,__index_level_0__\n5,0,3\n7,1,9", 2).status());
+  EXPECT_THAT(found_.columns(), ElementsAre("a", "__index_level_0__"));
+  job_.mutable_data()->add_label("-1");
+  ASSERT_OK(Read<Table>("a,#N/A,__index_level_0__\n5,3,0\n7,9,1", 2).status());
+  EXPECT_THAT(found_.columns(), ElementsAre("a", "#N/A"));
+  EXPECT_THAT(found_.label_columns(), ElementsAre("__index_level_0__"));
+}
+
+TEST_F(TextReadersTest, NaIsAClassByTheCountThatFindsTheClasses) {
+  EXPECT_EQ(ValueOf(Read<Table>("x,y\n0,1\n0,+1\n0,NA", 1)).rows(), 3);
+  EXPECT_THAT(found_.classes(), ElementsAre("1", "NA"));
+  EXPECT_EQ(ValueOf(Read<Table>("x,y\n0,caf\u00e9\n0,cafe\u0301\n0,NA", 1)).rows(), 2);
 }
 
 TEST_F(TextReadersTest, TimesOfDayAreNotSparseRows) {

@@ -96,12 +96,8 @@ absl::StatusOr<GraphBuilder> Begin(const JobFile& file, const v1::Preprocessing&
       return BadInput(place, ": follows from a table's columns, but they are not known here; give ",
                       "it, and use no embedding layer");
     }
-    const Shape found = {InputCount(columns)};
-    if (!input.empty() && input != found) {
-      return BadInput(place, ": is ", FormatShape(input), ", but the table has ", found[0],
-                      " input(s) beside those of the embedding; leave it out");
-    }
-    input = found;
+    // The table's reader compares it with any that the job gives.
+    input = {InputCount(columns)};
   }
   if (!HasEmbedding(file.job)) return Annotate(GraphBuilder::Create(input), place);
   const Wiring wiring = WiringOf(model.layers(0));

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from tests.harness import accrual, model_bytes, raw_outputs, save_job, sets, train
+from tests.harness import ROOT, accrual, model_bytes, raw_outputs, save_job, sets, train
 
 ROWS = 300
 RANDOM = np.random.default_rng(0)
@@ -203,6 +203,70 @@ def test_a_given_input_no_header_and_more_servers_change_nothing(tmp_path, peopl
     np.testing.assert_allclose(raw_outputs(tmp_path / "shards", new), expected, atol=1e-5)
 
 
+def test_columns_are_counted_from_the_end_without_an_appended_index(tmp_path, people):
+    index = {"__index_level_0__": [0, 1] * 150, "__index_level_1__": np.arange(ROWS) * 3}
+    write_parquet(tmp_path / "rows.parquet", {**PEOPLE, **index})
+    train(save_job(tmp_path, JOB), tmp_path / "out", *sets("data.label=-1", "data.categorical=-3"))
+    assert model_bytes(tmp_path / "out") == model_bytes(people)
+
+
+def test_a_folder_of_parts_is_one_table(tmp_path, people):
+    folder = tmp_path / "rows.parquet"
+    (folder / "_temporary").mkdir(parents=True)
+    for part in (2, 0, 1):
+        name = f"part-0000{part}-5f1c-c000.snappy.parquet"
+        write_parquet(folder / name, pa.table(PEOPLE)[100 * part : 100 * (part + 1)])
+        (folder / f".{name}.crc").write_bytes(b"crc\0")
+    for name in ("_SUCCESS", "._SUCCESS.crc", "part-00003"):
+        (folder / name).touch()
+    job = save_job(tmp_path, JOB)
+    train(job, tmp_path / "out", *sets("data.train.path=rows.parquet"))
+    assert model_bytes(tmp_path / "out") == model_bytes(people)
+    expected = linear(people, expected_inputs(PEOPLE))
+    np.testing.assert_allclose(raw_outputs(people, folder), expected, atol=1e-5)
+    write_parquet(folder / "test.parquet", PEOPLE)
+    assert "use a pattern such as FOLDER/*.parquet" in refusal(job)
+
+
+def test_an_empty_last_column_without_a_header_shifts_nothing(tmp_path):
+    columns = {"lived": [0, 1] * 150, "fare": PEOPLE["fare"], "age": [*PEOPLE["age"][:-1], None]}
+    last = {name: cells[-1:] for name, cells in columns.items()}
+    job, out = save_job(tmp_path, JOB), tmp_path / "out"
+    write_csv(tmp_path / "rows.1", {n: cells[:-1] for n, cells in columns.items()}, header=False)
+    new = write_csv(tmp_path / "rows.2", last, header=False)
+    train(job, out, *sets("data.label=1", "data.categorical=null"))
+    assert accrual("eval", out, "--data", new).stdout.startswith("1 ")
+    fare = last["fare"][0]
+    twin = {"fare": [fare], "age": [None], "__index_level_0__": [9]}
+    expected = raw_outputs(out, write_parquet(tmp_path / "new.parquet", twin))
+    for line in (f"1,{fare},", f"1,{fare},,", f"{fare},"):
+        new.write_text(line + "\n")
+        np.testing.assert_array_equal(raw_outputs(out, new), expected, line)
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("names", [["age"], ["age", "fare"]], ids=["one column", "two"])
+def test_a_row_of_gaps_gets_a_prediction_unless_it_pads_the_end(tmp_path, names, header):
+    out = tmp_path / "out"
+    job = job_on(tmp_path, {name: PEOPLE[name] for name in [*names, "lived"]})
+    train(job, out, *sets("data.categorical=null"))
+    cells = [None, 30, *[None] * 5000, 61]
+    expected = raw_outputs(out, write_parquet(tmp_path / "twin", dict.fromkeys(names, cells)))
+    new = write_csv(tmp_path / "new.csv", dict.fromkeys(names, [*cells, None, None]), header=header)
+    np.testing.assert_array_equal(raw_outputs(out, new), expected)
+    assert "2 blank row(s) get no prediction" in accrual("predict", out, new).stderr
+
+
+def test_a_run_of_the_first_rules_still_skips_rows_of_gaps(tmp_path):
+    folder = ROOT / "tests/rules-0/table"
+    lines = (folder / "rows.csv").read_text().splitlines()
+    lines.insert(3, "," * lines[0].count(","))
+    (tmp_path / "new.csv").write_text("\n".join(lines))
+    result = accrual("predict", folder / "run", tmp_path / "new.csv")
+    assert result.stdout == accrual("predict", folder / "run", folder / "rows.csv").stdout
+    assert "1 blank row(s) get no prediction, such as row 4" in result.stderr
+
+
 def test_the_mean_in_the_gaps_is_that_of_the_training_rows_with_all_its_digits(tmp_path):
     seconds = with_gaps(1_700_000_000 + RANDOM.integers(0, 60, ROWS))
     job = job_on(tmp_path, {**PEOPLE, "age": seconds})
@@ -371,6 +435,35 @@ def test_an_id_that_has_lost_digits_is_refused(tmp_path):
     assert "store the column as integers or as text" in error
 
 
+def test_ids_with_exponents_are_their_numbers_unless_they_have_lost_digits(tmp_path):
+    job = job_on(tmp_path, {**PEOPLE, "deck": ["1.2345678E7", "1e+05", "100000"] * 100})
+    assert "one-hot: '100000', '12345678'\n" in accrual("check", job).stdout
+    job_on(tmp_path, {**PEOPLE, "deck": [1.2345678901234568e17, None] * 150})
+    assert "('deck'): '1.2345678901234568e+17' is too large an id" in refusal(job, EMBEDDING)
+    (tmp_path / "rows.csv").unlink()
+    decimals = pa.array([0, 7] * 150, pa.decimal128(38, 10))
+    write_parquet(tmp_path / "rows.parquet", {**PEOPLE, "deck": decimals})
+    assert "one-hot: '0', '7'\n" in accrual("check", job).stdout
+
+
+def test_a_timestamp_means_the_same_in_any_unit_and_in_an_export(tmp_path):
+    times = ["2024-01-01", "2024-01-01 10:30:00", "2024-01-02 00:00:00.250"] * 100
+    columns = {"day": times, "fare": PEOPLE["fare"], "lived": ["2025-01-01", "2025-02-01"] * 150}
+    out, rows = tmp_path / "out", tmp_path / "rows.csv"
+    train(job_on(tmp_path, columns), out, *sets("data.categorical=null"))
+    expected, score = raw_outputs(out, rows), accrual("eval", out, "--data", rows).stdout
+    for unit, zone in [("ms", None), ("us", "UTC"), ("ns", None)]:
+        stamps = {
+            name: pa.array(columns[name]).cast(pa.timestamp(unit)).cast(pa.timestamp(unit, zone))
+            for name in ("day", "lived")
+        }
+        twin = write_parquet(tmp_path / "twin", {**columns, **stamps})
+        np.testing.assert_array_equal(raw_outputs(out, twin), expected)
+        assert accrual("eval", out, "--data", twin).stdout == score
+    for days in (stamps["day"].to_numpy(), [*map(datetime.datetime.fromisoformat, times)]):
+        np.testing.assert_allclose(exported(out, {**columns, "day": days}), expected, atol=1e-5)
+
+
 def test_only_the_columns_that_are_read_need_a_plain_type(tmp_path, people):
     nested = {"tags": [[1, 2]] * ROWS, "place": [{"x": 1, "y": 2}] * ROWS}
     day = [datetime.date(2024, 1, 1 + row % 2) for row in range(ROWS)]
@@ -395,7 +488,10 @@ def test_a_truncated_file_is_refused(tmp_path, twin):
 
 WRONG = {
     "whose categories and gaps make 11 inputs, but model.input is [5]": ["model.input=[5]"],
-    "model.input: is [5], but the table has 4 input(s)": [EMBEDDING, "model.input=[5]"],
+    "make 4 inputs beside those of the embedding, but model.input is [5]": [
+        EMBEDDING,
+        "model.input=[5]",
+    ],
     "in_features is 5, but the input has 11": ["model.layers.0.linear.in_features=5"],
     "has no column 'dek', 'x', which data.categorical names": ["data.categorical=[dek, x]"],
     "is no feature; remove it from data.categorical": ["data.categorical=lived"],

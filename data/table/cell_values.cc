@@ -1,6 +1,7 @@
 #include "data/table/cell_values.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/charconv.h>
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
@@ -13,6 +14,7 @@
 #include "common/base/encoding.h"
 #include "common/base/text.h"
 #include "common/job/columns.h"
+#include "data/table/times.h"
 
 namespace accrual {
 namespace {
@@ -43,13 +45,36 @@ std::optional<Cell> ParseInteger(std::string_view text) {
   return std::nullopt;
 }
 
-// The cell in a type of integers, if it is a whole number.
-std::optional<Cell> AsInteger(const Cell& cell) {
-  if (cell.type == Cell::Type::kNull) return std::nullopt;
-  if (cell.type == Cell::Type::kText) {
-    return IsAscii(cell.text) ? ParseInteger(cell.text)
-                              : ParseInteger(PlainNumber(DecodeName(cell.text)));
+// As Spark writes 1.2345678E7, R 1e+05, and Arrow a decimal zero: 0E-10. Without a point or a sign
+// in the exponent, it may be hexadecimal.
+std::optional<Cell> ParseScientific(std::string_view text) {
+  const size_t e = text.find_first_not_of("0123456789.,", text.starts_with('-') ? 1 : 0);
+  if (e == std::string_view::npos || absl::ascii_tolower(text[e]) != 'e' ||
+      text.find_first_of(".,+-", 1) == std::string_view::npos) {
+    return std::nullopt;
   }
+  const std::string plain = absl::StrReplaceAll(text, {{",", "."}});
+  const char* end = std::to_address(plain.end());
+  double value = 0;
+  const absl::from_chars_result result = absl::from_chars(plain.data(), end, value);
+  if (result.ptr != end || result.ec != std::errc()) return std::nullopt;
+  return Cell{Cell::Type::kFloat64, 0, value};
+}
+
+// A number that is written as text, in the type that it had before. Other fractions stay text,
+// since the codes 1.1 and 1.10 differ.
+Cell Typed(const Cell& cell) {
+  if (cell.type != Cell::Type::kText) return cell;
+  const auto parse = [&](std::string_view text) {
+    if (const std::optional<Cell> integer = ParseInteger(text)) return *integer;
+    return ParseScientific(text).value_or(cell);
+  };
+  return IsAscii(cell.text) ? parse(cell.text) : parse(PlainNumber(DecodeName(cell.text)));
+}
+
+// A result of Typed in a type of integers, if it is a whole number.
+std::optional<Cell> AsInteger(const Cell& cell) {
+  if (cell.type == Cell::Type::kNull || cell.type == Cell::Type::kText) return std::nullopt;
   if (!IsReal(cell)) return cell;
   if (cell.real != std::floor(cell.real) || std::abs(cell.real) >= 0x1p63) return std::nullopt;
   return Cell{Cell::Type::kInteger, static_cast<int64_t>(cell.real)};
@@ -61,6 +86,7 @@ std::string NameOf(const Cell& cell) {
   std::string name = Tidy(cell.text);
   if (absl::EqualsIgnoreCase(name, "true") || absl::EqualsIgnoreCase(name, "false"))
     absl::AsciiStrToLower(&name);
+  if (std::optional<std::string> time = CanonicalTime(name)) return *std::move(time);
   return name;
 }
 
@@ -108,18 +134,23 @@ bool LooksLikeNumber(const Cell& cell) {
 }
 
 bool HasLostDigits(const Cell& cell) {
-  return IsReal(cell) &&
-         std::abs(cell.real) >= (cell.type == Cell::Type::kFloat32 ? 0x1p24 : 0x1p53);
+  // Most ids are spared a second parse.
+  const auto is_e = [](char c) { return c == 'e' || c == 'E'; };
+  if (cell.type == Cell::Type::kText && std::ranges::none_of(cell.text, is_e)) return false;
+  const Cell typed = Typed(cell);
+  return IsReal(typed) &&
+         std::abs(typed.real) >= (typed.type == Cell::Type::kFloat32 ? 0x1p24 : 0x1p53);
 }
 
 std::string CategoryOf(const Cell& cell) {
-  const std::optional<Cell> integer = AsInteger(cell);
-  return integer ? TextOf(*integer) : NameOf(cell);
+  const Cell typed = Typed(cell);
+  return NameOf(AsInteger(typed).value_or(typed));
 }
 
 int64_t KeyOf(const Cell& cell) {
-  if (const std::optional<Cell> integer = AsInteger(cell)) return integer->integer;
-  const std::string name = NameOf(cell);
+  const Cell typed = Typed(cell);
+  if (const std::optional<Cell> integer = AsInteger(typed)) return integer->integer;
+  const std::string name = NameOf(typed);
   return static_cast<int64_t>(XXH3_64bits(name.data(), name.size()));
 }
 

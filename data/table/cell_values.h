@@ -36,11 +36,12 @@ inline std::optional<double> NumberOf(const Cell& cell) {
 // Whether it is a number, or was meant as one, as are "$5", "12%", "1,234.5" and "inf".
 bool LooksLikeNumber(const Cell& cell);
 
-// Whether it is a whole number in a floating-point type that cannot tell it from its neighbours.
+// Whether it is a whole number in a floating-point type that cannot tell it from its neighbours, or
+// was written from one, with an exponent.
 bool HasLostDigits(const Cell& cell);
 
-// One spelling for each category: empty if it is missing, "5" for 5.0, "true" for TRUE, and any
-// other text as UTF-8 in NFC.
+// One spelling for each category: empty if it is missing, "5" for 5.0 and 5e+00, "true" for TRUE,
+// a CanonicalTime, and any other text as UTF-8 in NFC.
 std::string CategoryOf(const Cell& cell);
 
 // A whole number is its own key, and any other category has the XXH3 of its spelling. Stored tables

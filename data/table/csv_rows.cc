@@ -33,6 +33,7 @@ struct RowInProgress {
     if (quoted && !absl::StripTrailingAsciiWhitespace(raw.substr(0, bytes)).ends_with('"')) {
       row.misquoted = true;
     }
+    row.quoted = row.quoted || quoted;
     raw.remove_prefix(std::min(raw.size(), bytes + 1));
     if (quoted || !cell.empty() || !skips_empty) row.cells.emplace_back(Unwrap(cell, quoted));
   }
@@ -46,17 +47,15 @@ absl::StatusOr<CsvRows> CsvRows::Create(std::string_view text, char delimiter, b
 }
 
 absl::StatusOr<bool> CsvRows::Next(CsvRow& row) {
-  while (!rest_.empty()) {
-    row.number = ++rows_;
-    RETURN_IF_ERROR(TakeRow(row));
-    if (!std::ranges::all_of(row.cells, &std::string::empty)) return true;
-  }
-  return false;
+  if (rest_.empty()) return false;
+  row.number = ++rows_;
+  RETURN_IF_ERROR(TakeRow(row));
+  return true;
 }
 
 size_t CsvRows::SplitRow(std::string_view text, CsvRow& row) const {
   row.cells.clear();
-  row.misquoted = false;
+  row.quoted = row.misquoted = false;
   std::string spaced;
   if (delimiter_ == ' ' && tabs_too_ && absl::StrContains(text, '\t')) {
     spaced = text;

@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -13,7 +14,10 @@ struct CsvRow {
   int64_t number = 0;  // From 1, as a spreadsheet shows it.
   // Without quotes and surrounding blanks.
   std::vector<std::string> cells;
+  bool quoted = false;  // Whether any cell is.
   bool misquoted = false;
+
+  bool IsBlank() const { return std::ranges::all_of(cells, &std::string::empty); }
 };
 
 // Cuts text into rows of cells.
@@ -22,7 +26,7 @@ class CsvRows {
   // Spaces as the delimiter count once where several follow each other, and so may tabs among them.
   static absl::StatusOr<CsvRows> Create(std::string_view text, char delimiter, bool tabs_too);
 
-  // Passes over blank rows. False at the end.
+  // False at the end.
   absl::StatusOr<bool> Next(CsvRow& row);
 
  private:

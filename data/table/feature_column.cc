@@ -121,6 +121,10 @@ void FeatureColumn::NoteCategorical(const BlockColumn& column, size_t i) {
   const Cell& cell = column.cells[i];
   if (options_.guessed && !IsMissing(cell)) census_.Note(cell);
   if (!HasLostDigits(cell)) return;
+  if (cell.type == Cell::Type::kText) {
+    return Fault(column, i, Quoted(cell.text), " is too large an id for a floating-point number, ",
+                 "which gives its neighbours the same value; write the ids with all their digits");
+  }
   Fault(column, i, TextOf(cell), " is too large an id for the column's floating-point type, which ",
         "gives its neighbours the same value; store the column as integers or as text");
 }

@@ -8,6 +8,7 @@
 #include "common/base/status.h"
 #include "data/labels.h"
 #include "data/table/cell_values.h"
+#include "data/table/times.h"
 
 namespace accrual {
 namespace {
@@ -25,7 +26,13 @@ std::pair<int64_t, std::string_view> TakeRecord(std::string_view& records) {
   return {head.row, text};
 }
 
-absl::Status AddLabel(std::string_view cell, const Reading& reading, LabelCollector& labels) {
+// As a LabelCollector takes it.
+struct Label {
+  std::string text;
+  std::optional<double> number = {};
+};
+
+Label LabelOf(std::string_view cell, const Reading& reading) {
   // Under the old rules, a class with a typeset minus is a name, and sorted as one.
   const bool is_name = reading.old_rules() && reading.classes() > 0 && !IsAscii(cell) &&
                        (reading.learns() ||
@@ -33,9 +40,15 @@ absl::Status AddLabel(std::string_view cell, const Reading& reading, LabelCollec
   const std::optional<double> value = is_name ? std::nullopt : ParseCell(cell);
   // As classes, true and false keep their names, however a program spells them.
   if (value && absl::ascii_isalpha(cell.front()) && reading.classes() > 0) {
-    return labels.Add(absl::AsciiStrToLower(cell), std::nullopt);
+    return {absl::AsciiStrToLower(cell)};
   }
-  return labels.Add(cell, value);
+  if (!value && !reading.old_rules()) {
+    // data.classes may spell a time in its own way.
+    std::optional<std::string> time = CanonicalTime(cell);
+    if (time && std::ranges::count(reading.preprocessing.classes(), cell) == 0)
+      return {*std::move(time)};
+  }
+  return {std::string(cell), value};
 }
 
 }  // namespace
@@ -79,12 +92,14 @@ absl::Status LabelCells::Close() {
   return absl::OkStatus();
 }
 
-std::set<std::string, std::less<>> LabelCells::MarksThatAreClasses(const Reading& reading) const {
+std::set<std::string, std::less<>> LabelCells::MarksThatAreClasses(Reading& reading) const {
   const int64_t classes = reading.classes();
   if (marks_.empty() || !reading.learns() || !reading.data().classes().empty()) return {};
+  const LabelCollector collector(reading);
   std::set<std::string, std::less<>> labels = marks_;
   for (std::string_view rest = records_.view; !rest.empty() && std::ssize(labels) <= classes;) {
-    labels.insert(CategoryOf({.type = Cell::Type::kText, .text = TakeRecord(rest).second}));
+    const Label label = LabelOf(TakeRecord(rest).second, reading);
+    labels.insert(collector.ClassName(label.text, label.number));
   }
   if (std::ssize(labels) != classes) return {};
   return marks_;
@@ -103,7 +118,8 @@ absl::StatusOr<Array> LabelCells::ToTargets(Reading& reading) const {
     for (int64_t i = 0; i < file.rows; ++i) {
       for (const std::string& place : file.places) {
         const auto [row, text] = TakeRecord(rest);
-        if (const absl::Status status = AddLabel(text, reading, labels); !status.ok())
+        const Label label = LabelOf(text, reading);
+        if (const absl::Status status = labels.Add(label.text, label.number); !status.ok())
           return Annotate(status, absl::StrCat(file.name, ": row ", row, ", ", place));
       }
     }

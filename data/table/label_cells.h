@@ -27,7 +27,7 @@ class LabelCells {
   absl::Status Close();
 
   // Such labels as NA, if the model has just as many classes as there are labels with them.
-  std::set<std::string, std::less<>> MarksThatAreClasses(const Reading& reading) const;
+  std::set<std::string, std::less<>> MarksThatAreClasses(Reading& reading) const;
   absl::StatusOr<Array> ToTargets(Reading& reading) const;
 
  private:

@@ -1,35 +1,20 @@
 #include "data/table/table.h"
 
-#include <absl/strings/strip.h>
-
 #include <algorithm>
-#include <map>
 #include <vector>
 
-#include "common/base/encoding.h"
 #include "common/base/status.h"
-#include "common/job/columns.h"
 #include "data/faults.h"
 #include "data/table/cell_values.h"
+#include "data/table/table_encodings.h"
 #include "data/table/table_inputs.h"
 #include "data/table/table_pass.h"
+#include "data/table/table_warnings.h"
 
 namespace accrual {
 namespace {
 
 using Kind = FeatureColumn::Kind;
-
-// They are not merged, since codes such as "m" and "M" may well differ.
-void WarnOfLookalikes(const std::string& column, const std::vector<std::string>& categories) {
-  std::map<std::string, std::string_view> seen;
-  for (const std::string& category : categories) {
-    const std::string folded = FoldedName(category);
-    const auto [first, is_new] = seen.emplace(absl::StripSuffix(folded, "."), category);
-    if (is_new || first->first.empty()) continue;
-    return WarnOfData(column, " has both ", Quoted(first->second), " and ", Quoted(category),
-                      ", which are two categories; if they are one, spell it one way");
-  }
-}
 
 class TableReader {
  public:
@@ -55,7 +40,7 @@ class TableReader {
       }
     }
     if (reading_.again) MeasureFill(*pass_, reading_);
-    if (reading_.learns()) LeaveOutCountingColumns();
+    if (reading_.learns()) AddFault(LeaveOutCountingColumns(*pass_, reading_), faults_);
     std::optional<Array> targets;
     if (reading_.labelled() && reading_.knows_model()) {
       absl::StatusOr<Array> read = pass_->labels().ToTargets(reading_);
@@ -63,7 +48,7 @@ class TableReader {
       if (read.ok()) targets = *std::move(read);
     }
     RETURN_IF_ERROR(faults_);
-    if (!reading_.again) Warn();
+    if (!reading_.again) WarnOfTable(*pass_, files_.size());
     ASSIGN_OR_RETURN(Part part, Annotate(ToInputs(*pass_, reading_), name_));
     part.labels = std::move(targets);
     return part;
@@ -92,112 +77,15 @@ class TableReader {
     return pass_->Run(files_);
   }
 
-  // Only of training data.
-  const TableLayout& layout() const { return findings_.layout; }
-  std::string Describe(size_t feature) const {
-    return absl::StrCat(name_, ": ", layout().Describe(layout().features[feature]));
-  }
-
   // Decides what becomes of each column, and with that the model, if it follows them.
   absl::Status LearnColumns() {
-    v1::Preprocessing& found = reading_.preprocessing;
-    if (pass_->learns()) {
-      found.clear_encodings();
-      for (size_t i = 0; i < pass_->columns().size(); ++i) Encode(i);
-    }
+    if (pass_->learns()) AddFault(LearnEncodings(*pass_, reading_), faults_);
     MeasureFill(*pass_, reading_);
-    const absl::Status model = reading_.on_columns ? reading_.on_columns(found) : CheckInputCount();
+    absl::Status model;
+    if (reading_.on_columns) model = reading_.on_columns(reading_.preprocessing);
+    if (model.ok()) model = Annotate(CheckInputCount(reading_), name_);
     // After other faults, it may only be their consequence.
     return faults_.ok() ? model : absl::OkStatus();
-  }
-
-  void Encode(size_t feature) {
-    const FeatureColumn& column = pass_->columns()[feature];
-    if (column.kind() == Kind::kNumber && column.gaps() == 0) return;
-    if (column.gaps() == pass_->rows()) {
-      AddFault(BadInput(Describe(feature), " is empty in every row; list it in data.ignore"),
-               faults_);
-    }
-    if (column.categories().size() > FeatureColumn::kMaxOneHot) {
-      AddFault(
-          BadInput(Describe(feature), " has over ", FeatureColumn::kMaxOneHot,
-                   " different values, such as ", Quoted(column.categories().back()),
-                   ", which are too many for one-hot inputs; list it in data.ignore, or start ",
-                   "the model with a layer such as `embedding: {dim: 16}`"),
-          faults_);
-    }
-    v1::ColumnEncoding& encoding = *reading_.preprocessing.add_encodings();
-    const size_t place = layout().features[feature];
-    encoding.set_index(static_cast<int>(feature));
-    encoding.set_name(layout().names.empty() ? absl::StrCat(place + 1) : layout().names[place]);
-    if (column.kind() == Kind::kNumber) return;
-    encoding.set_kind(column.kind() == Kind::kOneHot ? v1::ColumnEncoding::ONE_HOT
-                                                     : v1::ColumnEncoding::EMBEDDED);
-    // So that the order of the rows has no part in the model's shape.
-    std::vector<std::string> categories = column.categories();
-    std::ranges::sort(categories);
-    std::ranges::stable_sort(categories, {}, ParseNumber);
-    encoding.mutable_categories()->Assign(categories.begin(), categories.end());
-  }
-
-  absl::Status CheckInputCount() const {
-    const v1::Preprocessing& found = reading_.preprocessing;
-    if (InputCount(found) == ElementCount(reading_.input())) return absl::OkStatus();
-    return BadInput(
-        name_, ": has ", found.fill_size(), " feature column(s)",
-        found.columns().empty() ? "" : absl::StrCat(" (", QuotedList(found.columns()), ")"),
-        found.encodings().empty()
-            ? ""
-            : absl::StrCat(", whose categories and gaps make ", InputCount(found), " inputs"),
-        ", but model.input is ", FormatShape(reading_.input()),
-        "; change that or leave it out, or list columns in data.ignore");
-  }
-
-  // Such a column keeps its place in the input, so model.input need not change.
-  void LeaveOutCountingColumns() {
-    v1::Preprocessing& found = reading_.preprocessing;
-    const bool has_input = !reading_.job.model().input().empty();
-    for (size_t i = 0; i < pass_->columns().size(); ++i) {
-      const std::optional<CountingColumn>& count = pass_->columns()[i].count();
-      const size_t column = layout().features[i];
-      if (!count || std::ranges::count(layout().kept, column) > 0) continue;
-      if (!count->Counts()) continue;
-      // In a regression, consecutive numbers may be a real feature, such as a year.
-      const bool is_measure = reading_.job.loss() == v1::Job::MSE && !count->starts_at_0_or_1();
-      if (!count->has_id_name() && is_measure) continue;
-      const std::string_view fault = " only numbers the rows, which can give their labels away";
-      if (!count->has_id_name() || reading_.input().size() > 1 ||
-          found.counting_columns_size() + 1 == std::ssize(pass_->columns())) {
-        AddFault(BadInput(Describe(i), fault, "; list it in data.ignore",
-                          has_input ? " and make model.input one smaller" : "",
-                          ", or list it in data.keep to train on it"),
-                 faults_);
-        continue;
-      }
-      WarnOfData(layout().Describe(column), fault, ", so it is left out, and the model sees 0 in ",
-                 "its place; list it in data.keep to train on it");
-      found.add_counting_columns(layout().names[column]);
-    }
-  }
-
-  void Warn() const {
-    if (pass_->unlabelled_rows() > 0) {
-      WarnOfData(name_, files_.size() > 1 ? " and the other files" : "", ": ",
-                 FormatCount(pass_->unlabelled_rows()), " row(s) have no label, and are left out");
-    }
-    for (size_t i = 0; i < pass_->columns().size(); ++i) {
-      const FeatureColumn& column = pass_->columns()[i];
-      if (const std::string warning = column.Warning(); !warning.empty()) WarnOfData(warning);
-      if (pass_->learns() && !column.categories().empty())
-        WarnOfLookalikes(Describe(i), column.categories());
-      const std::optional<CountingColumn>& count = column.count();
-      if (!count || count->Counts() || std::ranges::count(layout().kept, layout().features[i]) > 0)
-        continue;
-      if (!pass_->IsTyped(i) && !count->names_things()) continue;
-      WarnOfData(Describe(i), pass_->IsTyped(i) ? " is text" : " is named as an id is",
-                 ", but holds numbers, and is trained on as a quantity; list it in ",
-                 "data.categorical, or in data.keep if it is one");
-    }
   }
 
   const std::span<const TableSource> files_;

@@ -3,6 +3,7 @@
 #include <absl/strings/ascii.h>
 
 #include <algorithm>
+#include <deque>
 #include <numeric>
 #include <ranges>
 
@@ -36,7 +37,11 @@ absl::Status CheckShape(const CsvRow& row, size_t width) {
 
 class CsvFile : public TableFile {
  public:
-  CsvFile(TableHead head, const CsvRows& rows) : head_(std::move(head)), rows_(rows) {}
+  CsvFile(TableHead head, const CsvRows& rows, const Reading& reading)
+      : head_(std::move(head)),
+        rows_(rows),
+        predicts_(!reading.labelled()),
+        fills_gaps_(!reading.old_rules() && !reading.preprocessing.fill().empty()) {}
 
   const TableHead& head() const override { return head_; }
 
@@ -49,10 +54,9 @@ class CsvFile : public TableFile {
     numbers_.clear();
     while (numbers_.size() < block_.size() && end_.ok()) {
       CsvRow& row = block_[numbers_.size()];
-      const absl::StatusOr<bool> more = rows_.Next(row);
+      const absl::StatusOr<bool> more = NextRow(row);
       end_ = more.status();
       if (!more.value_or(false)) break;
-      if (row.number < head_.first_row) continue;
       any_ = true;
       const absl::Status shape = CheckShape(row, head_.width);
       if (shape.ok()) numbers_.push_back(row.number);
@@ -77,9 +81,73 @@ class CsvFile : public TableFile {
     return all;
   }
 
+  std::string Warning() const override {
+    if (skipped_ == 0) return "";
+    return absl::StrCat(FormatCount(skipped_), " blank row(s) get no prediction, such as row ",
+                        first_skipped_, fills_gaps_ ? "; write NA in any that should" : "");
+  }
+
  private:
+  // Predictions are matched to rows by their order, so a row of gaps needs one too. But
+  // spreadsheets pad a file's end with such rows, so they wait until a filled row follows.
+  absl::StatusOr<bool> NextRow(CsvRow& row) {
+    if (!has_filled_) {
+      ASSIGN_OR_RETURN(has_filled_, FindFilledRow());
+      if (!has_filled_) return false;
+    }
+    if (gap_rows_.empty()) {
+      std::swap(row, filled_);
+      has_filled_ = false;
+    } else {
+      row = {gap_rows_.front(), std::vector<std::string>(head_.width)};
+      gap_rows_.pop_front();
+    }
+    return true;
+  }
+
+  absl::StatusOr<bool> FindFilledRow() {
+    while (true) {
+      ASSIGN_OR_RETURN(const bool more, rows_.Next(filled_));
+      if (!more) break;
+      if (filled_.IsBlank()) {
+        if (predicts_) NoteBlank(filled_);
+      } else if (filled_.number >= head_.first_row) {
+        return true;
+      } else {
+        gap_rows_.clear();  // They belong to the title.
+        skipped_ = 0;
+      }
+    }
+    for (const int64_t number : gap_rows_) NoteSkipped(number);
+    gap_rows_.clear();
+    return false;
+  }
+
+  void NoteBlank(const CsvRow& row) {
+    if (row.cells.size() < head_.width) return;
+    // In a single column, an empty line may be a gap or mere spacing.
+    if (fills_gaps_ && (row.cells.size() > 1 || row.quoted)) {
+      gap_rows_.push_back(row.number);
+    } else {
+      NoteSkipped(row.number);
+    }
+  }
+
+  void NoteSkipped(int64_t number) {
+    if (skipped_ == 0) first_skipped_ = number;
+    ++skipped_;
+  }
+
   const TableHead head_;
   CsvRows rows_;
+  const bool predicts_;
+  const bool fills_gaps_;
+  // What has been read ahead: rows of gaps, by their numbers, and the row after them.
+  std::deque<int64_t> gap_rows_;
+  CsvRow filled_;
+  bool has_filled_ = false;
+  int64_t skipped_ = 0;
+  int64_t first_skipped_ = 0;
   std::vector<CsvRow> block_;
   std::vector<int64_t> numbers_;
   std::vector<Cell> cells_;
@@ -167,12 +235,13 @@ std::optional<ArrowFormat> ArrowFormatOf(std::string_view content) {
 }
 
 absl::StatusOr<std::unique_ptr<TableFile>> OpenTableFile(std::string_view content,
-                                                         const Reading& reading) {
+                                                         const Reading& reading,
+                                                         std::span<const size_t> widths) {
   const std::optional<ArrowFormat> format = ArrowFormatOf(content);
   if (!format) {
-    ASSIGN_OR_RETURN(TableHead head, FindHead(content, reading));
+    ASSIGN_OR_RETURN(TableHead head, FindHead(content, reading, widths));
     ASSIGN_OR_RETURN(const CsvRows rows, RowsOf(content, head.delimiter, reading));
-    return std::make_unique<CsvFile>(std::move(head), rows);
+    return std::make_unique<CsvFile>(std::move(head), rows, reading);
   }
   ASSIGN_OR_RETURN(const TablePlugin plugin, LoadTablePlugin());
   absl::StatusOr<std::unique_ptr<ArrowTable>> table;

@@ -30,14 +30,17 @@ class TableFile {
   virtual absl::StatusOr<std::span<const Cell>> Read(size_t column) = 0;
   // Of the rows that Next has passed over.
   virtual absl::Status faults() const { return absl::OkStatus(); }
+  // Of those that it has passed over although they may be rows to predict. Empty if there are none.
+  virtual std::string Warning() const { return ""; }
 };
 
 // Empty if the file is none of Parquet, Arrow and Feather.
 std::optional<ArrowFormat> ArrowFormatOf(std::string_view content);
 
 // `content` is of one of those formats, or else text in UTF-8 or Windows-1252. It must outlive the
-// file.
+// file. `widths` are as for FindHead.
 absl::StatusOr<std::unique_ptr<TableFile>> OpenTableFile(std::string_view content,
-                                                         const Reading& reading);
+                                                         const Reading& reading,
+                                                         std::span<const size_t> widths);
 
 }  // namespace accrual

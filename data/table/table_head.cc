@@ -11,6 +11,7 @@
 #include "common/base/encoding.h"
 #include "common/base/status.h"
 #include "data/numbers.h"
+#include "data/table/cell_values.h"
 
 namespace accrual {
 namespace {
@@ -35,6 +36,7 @@ absl::StatusOr<Sample> TakeSample(std::string_view text, char delimiter, const R
     const absl::StatusOr<bool> more = rows.Next(row);
     sample.end = more.status();
     if (!more.value_or(false)) break;
+    if (row.IsBlank()) continue;
     if (row.number == 1 && absl::StartsWithIgnoreCase(text, "sep=")) continue;  // Excel's hint.
     cells += row.cells.size();
     if (row.cells.size() > 1 && !row.misquoted) ++widths[row.cells.size()];
@@ -126,13 +128,6 @@ absl::StatusOr<Sample> BestSample(std::string_view text, const Reading& reading)
   return best;
 }
 
-// A number, or what stands for a missing one.
-bool IsValue(const std::string& cell) {
-  const auto is = [&](const char* word) { return absl::EqualsIgnoreCase(cell, word); };
-  return IsNumber(cell) ||
-         std::ranges::any_of(std::array{"nan", "na", "n/a", "null", "?", "inf"}, is);
-}
-
 bool IsFull(const CsvRow& row, size_t width) {
   const size_t filled = row.cells.size() - std::ranges::count(row.cells, "");
   return filled > width / 2 || filled > 1 + width / 4;
@@ -143,7 +138,7 @@ class HeadFinder {
   HeadFinder(Sample sample, const Reading& reading)
       : sample_(std::move(sample)), reading_(reading), data_(reading.data()) {}
 
-  absl::StatusOr<TableHead> Find() {
+  absl::StatusOr<TableHead> Find(std::span<const size_t> widths) {
     head_.delimiter = sample_.delimiter;
     const CsvRow* named = data_.has_header() && !data_.header() ? nullptr : FindNamedHeader();
     const CsvRow& top = named != nullptr ? *named : FindTop();
@@ -157,7 +152,10 @@ class HeadFinder {
                       "data.header to true or false");
     }
     head_.first_row = top.number + (header ? 1 : 0);
-    if (!header) return head_;
+    if (!header) {
+      KeepEmptyColumns(top, widths);
+      return head_;
+    }
     for (const std::string& cell : top.cells | std::views::take(head_.width)) {
       head_.names.push_back(DecodeName(cell));
     }
@@ -231,6 +229,22 @@ class HeadFinder {
     while (head_.width > 1 && std::ranges::none_of(sample_.rows, is_used)) --head_.width;
   }
 
+  // Without a header, only the expected width tells a last column of gaps from such a delimiter.
+  // The old rules know no gaps.
+  void KeepEmptyColumns(const CsvRow& top, std::span<const size_t> widths) {
+    if (reading_.old_rules()) return;
+    for (const size_t width : widths) {
+      if (width <= top.cells.size()) head_.width = std::max(head_.width, width);
+    }
+  }
+
+  // A number, or what stands for a missing one.
+  bool IsValue(const std::string& cell) const {
+    if (IsNumber(cell) || absl::EqualsIgnoreCase(cell, "inf")) return true;
+    // Training rows have no gaps under the old rules, so there such a mark is a name.
+    return !cell.empty() && IsMissingMark(cell) && !(reading_.old_rules() && reading_.learns());
+  }
+
   // In a table of nothing but text, no number tells a header from data. But names do not come
   // again.
   bool LooksLikeTextBelow(const CsvRow& top) const {
@@ -246,8 +260,9 @@ class HeadFinder {
   }
 
   absl::StatusOr<bool> IsHeader(const CsvRow& top) const {
+    const auto is_value = [this](const std::string& cell) { return IsValue(cell); };
     if (!CountsColumns(top))
-      return std::ranges::none_of(top.cells, IsValue) && IsFull(top, head_.width);
+      return std::ranges::none_of(top.cells, is_value) && IsFull(top, head_.width);
     return BadInput("row ", top.number, ": may be data, or a header that numbers the columns; set ",
                     "data.header to true or false");
   }
@@ -270,9 +285,10 @@ absl::StatusOr<CsvRows> RowsOf(std::string_view text, char delimiter, const Read
   return CsvRows::Create(text, delimiter, !reading.old_rules() || reading.data().ignore().empty());
 }
 
-absl::StatusOr<TableHead> FindHead(std::string_view text, const Reading& reading) {
+absl::StatusOr<TableHead> FindHead(std::string_view text, const Reading& reading,
+                                   std::span<const size_t> widths) {
   ASSIGN_OR_RETURN(Sample sample, BestSample(text, reading));
-  if (!sample.rows.empty()) return HeadFinder(std::move(sample), reading).Find();
+  if (!sample.rows.empty()) return HeadFinder(std::move(sample), reading).Find(widths);
   RETURN_IF_ERROR(sample.end);
   return BadInput("has no rows; save it again");
 }

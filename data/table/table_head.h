@@ -4,6 +4,7 @@
 #include <absl/status/statusor.h>
 
 #include <array>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,8 @@ struct TableHead {
 
 absl::StatusOr<CsvRows> RowsOf(std::string_view text, char delimiter, const Reading& reading);
 
-absl::StatusOr<TableHead> FindHead(std::string_view text, const Reading& reading);
+// `widths` are those that the run expects of a file without a header, if it knows any yet.
+absl::StatusOr<TableHead> FindHead(std::string_view text, const Reading& reading,
+                                   std::span<const size_t> widths);
 
 }  // namespace accrual

@@ -23,6 +23,9 @@ class ColumnFinder {
     for (size_t i = 0; i < layout_.names.size(); ++i) {
       columns_[Key(layout_.names[i])].push_back(i);
     }
+    for (size_t i = 0; i < layout_.width; ++i) {
+      if (!IsAppendedIndex(i)) own_.push_back(i);
+    }
   }
 
   absl::StatusOr<TableLayout> Find() && {
@@ -54,8 +57,9 @@ class ColumnFinder {
     const auto width = static_cast<int64_t>(layout_.width);
     int64_t number = 0;
     if (column || !absl::SimpleAtoi(PlainNumber(key), &number)) return column;
-    if (number == 0 || number > width || number < -width) return std::nullopt;
-    return number > 0 ? number - 1 : width + number;
+    if (number == 0 || number > width || number < -std::ssize(own_)) return std::nullopt;
+    if (number > 0) return number - 1;
+    return own_[std::ssize(own_) + number];
   }
 
   absl::Status NoColumn(const std::vector<std::string_view>& names, std::string_view source) const {
@@ -120,14 +124,22 @@ class ColumnFinder {
     return columns;
   }
 
-  // Without a name, or with the one that pandas gives an index in Parquet and Arrow files.
+  // What pandas and Dask add to a Parquet or Arrow file for each level of an unnamed index. The old
+  // rules train on a column of such a name.
+  bool IsAppendedIndex(size_t column) const {
+    if (layout_.names.empty() || reading_.old_rules()) return false;
+    const std::string& name = layout_.names[column];
+    return (name.starts_with("__index_level_") && name.ends_with("__")) ||
+           name == "__null_dask_index__";
+  }
+
   bool IsRowIndex(size_t column) const {
     if (layout_.names.empty() || std::ranges::count(layout_.kept, column) > 0 ||
         std::ranges::count(layout_.categorical, column) > 0) {
       return false;
     }
     const std::string& name = layout_.names[column];
-    return name == "__index_level_0__" || (column == 0 && (name.empty() || name == "Unnamed: 0"));
+    return IsAppendedIndex(column) || (column == 0 && (name.empty() || name == "Unnamed: 0"));
   }
 
   absl::Status FindOtherFeatures() {
@@ -180,9 +192,9 @@ class ColumnFinder {
 
   // Without names, only the width tells whether the labels and the ignored columns are there.
   absl::Status FindForPredictions() {
-    const int64_t spare = static_cast<int64_t>(layout_.width) - reading_.column_count();
+    const int64_t spare = std::ssize(own_) - reading_.column_count();
     if (spare <= 0) {
-      for (size_t column = 0; column < layout_.width; ++column) layout_.features.push_back(column);
+      layout_.features = own_;
       return absl::OkStatus();
     }
     if (spare > data_.ignore_size()) RETURN_IF_ERROR(FindLabels());
@@ -198,9 +210,24 @@ class ColumnFinder {
   const v1::Data& data_;
   TableLayout layout_;
   absl::flat_hash_map<std::string, std::vector<size_t>> columns_;  // By Key.
+  std::vector<size_t> own_;  // All columns but an appended index.
 };
 
 }  // namespace
+
+std::vector<size_t> WidthsWithoutHeader(const Reading& reading) {
+  const auto numbered = [](const auto& keys) -> size_t {
+    return std::ranges::count_if(keys, [](const std::string& key) {
+      int64_t number = 0;
+      return absl::SimpleAtoi(PlainNumber(key), &number);
+    });
+  };
+  const size_t features = reading.column_count();
+  const size_t unlabelled = features + numbered(reading.data().ignore());
+  const size_t whole = unlabelled + numbered(reading.data().label());
+  if (reading.labelled()) return {whole};
+  return {features, unlabelled, whole};
+}
 
 absl::StatusOr<TableLayout> FindLayout(TableHead head, const Reading& reading) {
   return ColumnFinder(std::move(head), reading).Find();

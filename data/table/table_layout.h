@@ -27,6 +27,9 @@ struct TableLayout : TableHead {
   }
 };
 
+// How many columns a file to score or predict may have, if it has no header.
+std::vector<size_t> WidthsWithoutHeader(const Reading& reading);
+
 absl::StatusOr<TableLayout> FindLayout(TableHead head, const Reading& reading);
 
 }  // namespace accrual

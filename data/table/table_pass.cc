@@ -36,6 +36,7 @@ TablePass::TablePass(Reading& reading, TableFindings& findings)
       value_spool_(reading.budget) {}
 
 absl::Status TablePass::Run(std::span<const TableSource> files) {
+  name_ = files.front().name;
   for (const TableSource& source : files) {
     // Each file's content is freed before the next is read.
     ASSIGN_OR_RETURN(const Bytes content, source.open());
@@ -48,10 +49,13 @@ absl::Status TablePass::Run(std::span<const TableSource> files) {
              false,
              {rows_, std::ssize(columns_) - keys},
              {}};
-  const std::string& name = files.front().name;
-  ASSIGN_OR_RETURN(keys_.bytes, Annotate(std::move(key_spool_).Finish(), name));
-  ASSIGN_OR_RETURN(values_.bytes, Annotate(std::move(value_spool_).Finish(), name));
-  return Annotate(labels_.Close(), name);
+  ASSIGN_OR_RETURN(keys_.bytes, Annotate(std::move(key_spool_).Finish(), name_));
+  ASSIGN_OR_RETURN(values_.bytes, Annotate(std::move(value_spool_).Finish(), name_));
+  return Annotate(labels_.Close(), name_);
+}
+
+std::string TablePass::Describe(size_t feature) const {
+  return absl::StrCat(name_, ": ", layout().Describe(layout().features[feature]));
 }
 
 std::vector<Kind> TablePass::Verdict() const {
@@ -70,7 +74,9 @@ absl::Status TablePass::faults() const {
 }
 
 absl::Status TablePass::ReadFile(const std::string& name, std::string_view content) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<TableFile> file, OpenTableFile(content, reading_));
+  const std::vector<size_t> widths =
+      reading_.learns() ? std::vector{findings_.layout.width} : WidthsWithoutHeader(reading_);
+  ASSIGN_OR_RETURN(const std::unique_ptr<TableFile> file, OpenTableFile(content, reading_, widths));
   ASSIGN_OR_RETURN(TableLayout found, FindLayout(file->head(), reading_));
   OpenFile open{name, *file, std::move(found), {reading_.data(), file->head().delimiter}};
   const TableLayout& layout = open.layout;
@@ -88,6 +94,8 @@ absl::Status TablePass::ReadFile(const std::string& name, std::string_view conte
   places.reserve(layout.labels.size());
   for (const size_t column : layout.labels) places.push_back(layout.Describe(column));
   labels_.EndFile(name, std::move(places));
+  if (const std::string warning = file->Warning(); !warning.empty() && !reading_.again)
+    WarnOfData(name, ": ", warning);
   AddFault(Annotate(file->faults(), name), faults_);
   AddFault(Annotate(open.marks.CheckCertain(), name), faults_);
   return absl::OkStatus();

@@ -33,6 +33,12 @@ class TablePass {
   // Fails only where it cannot go on. Any other faults are in faults().
   absl::Status Run(std::span<const TableSource> files);
 
+  // Of the first file.
+  const std::string& name() const { return name_; }
+  // These two are only of training data.
+  const TableLayout& layout() const { return findings_.layout; }
+  std::string Describe(size_t feature) const;
+
   // Whether the columns' encodings are to be learned from these rows.
   bool learns() const { return learns_; }
   int64_t rows() const { return rows_; }
@@ -71,6 +77,7 @@ class TablePass {
 
   Reading& reading_;
   TableFindings& findings_;
+  std::string name_;
   bool learns_ = false;
   std::vector<FeatureColumn> columns_;
   std::vector<bool> guessed_;

@@ -9,6 +9,7 @@
 #include "common/job/job.h"
 #include "data/job_data.h"
 #include "data/table/cell_values.h"
+#include "data/table/times.h"
 #include "model/job_graph.h"
 
 namespace accrual {
@@ -64,6 +65,48 @@ TEST(CellTest, AnyOtherKeyIsTheHashOfOneSpelling) {
     EXPECT_EQ(KeyOf(Text(cafe)), Hash("caf\u00e9")) << cafe;
   EXPECT_EQ(KeyOf(Text("TRUE")), Hash("true"));
   EXPECT_EQ(KeyOf({kFloat32, 0, 0.1F}), Hash("0.1"));
+}
+
+TEST(CellTest, ANumberWithAnExponentIsTheFloatThatWasWritten) {
+  for (const auto& [text, value] : {std::pair{"1.2345678E7", 12345678.0},
+                                    {"1e+05", 1e5},
+                                    {"-1,2e+07", -1.2e7},
+                                    {"0E-10", 0},
+                                    {"1.0E-5", 1e-5},
+                                    {"1e-04", 1e-4}}) {
+    EXPECT_EQ(KeyOf(Text(text)), KeyOf({kFloat64, 0, value})) << text;
+    EXPECT_EQ(CategoryOf(Text(text)), CategoryOf({kFloat64, 0, value}));
+    EXPECT_FALSE(HasLostDigits(Text(text))) << text;
+  }
+  EXPECT_EQ(KeyOf(Text("1.2345678E7")), 12345678);
+  EXPECT_EQ(KeyOf(Text("9007199254740993.000")), 9007199254740993);
+  EXPECT_FALSE(HasLostDigits(Text("9007199254740993.000")));
+  EXPECT_FALSE(HasLostDigits(Text("9.007199254740991E15")));
+  EXPECT_TRUE(HasLostDigits(Text("9.007199254740992E15")));
+  EXPECT_TRUE(HasLostDigits(Text("1.2345678901234568e+17")));
+  for (const char* code :
+       {"68e12345", "68e12", "-68e12", "68e-12345", "1.10", "e-5", "1.5e", "1e-5-2"}) {
+    EXPECT_EQ(KeyOf(Text(code)), Hash(code)) << code;
+    EXPECT_FALSE(HasLostDigits(Text(code))) << code;
+  }
+}
+
+TEST(CellTest, ATimeHasOneSpelling) {
+  for (const auto& [text, time] : {std::pair{"2024-01-01 00:00:00.000000000", "2024-01-01"},
+                                   {"2024-01-01T00:00:00.000Z", "2024-01-01"},
+                                   {"2024-01-01 00:00:00+00:00", "2024-01-01"},
+                                   {"2024-01-01T10:30", "2024-01-01 10:30:00"},
+                                   {"2024-01-01T00:00:00.250000", "2024-01-01 00:00:00.25"},
+                                   {"2024-01-01 00:00:00.000-0530", "2024-01-01 00:00:00-05:30"},
+                                   {"2024-01-01 10:00:00+01", "2024-01-01 10:00:00+01:00"},
+                                   {"00:00:00.000", "00:00:00"}}) {
+    EXPECT_EQ(CategoryOf(Text(text)), time);
+    EXPECT_EQ(KeyOf(Text(text)), Hash(time)) << text;
+    EXPECT_FALSE(SpellingsOfTime(time).empty());
+    for (const std::string& other : SpellingsOfTime(time)) EXPECT_EQ(CanonicalTime(other), time);
+  }
+  for (const char* text : {"12:30", "12:00:00-1300", "2024-01-01T", "2024-01-01 00:00:00 CET"})
+    EXPECT_EQ(CategoryOf(Text(text)), text);
 }
 
 TEST(CellTest, AFloatHoldsOnlySmallIds) {

@@ -1,10 +1,13 @@
 #include "model/onnx/export_columns.h"
 
+#include <algorithm>
+#include <iterator>
 #include <map>
 #include <numeric>
 
 #include "common/job/columns.h"
 #include "data/table/cell_values.h"
+#include "data/table/times.h"
 
 namespace accrual::onnx {
 namespace {
@@ -30,7 +33,10 @@ std::map<std::string, int64_t> SpellingsOf(const v1::ColumnEncoding& encoding) {
   for (int i = 0; i < encoding.categories_size(); ++i) indices[encoding.categories(i)] = i;
   Names others = {"True", "TRUE", "False", "FALSE"};
   others.insert(others.end(), kMissingMarks.begin(), kMissingMarks.end());
-  for (const std::string& category : encoding.categories()) others.push_back(category + ".0");
+  for (const std::string& category : encoding.categories()) {
+    others.push_back(category + ".0");
+    std::ranges::move(SpellingsOfTime(category), std::back_inserter(others));
+  }
   for (const std::string& other : others) {
     const auto same = indices.find(CategoryOf({.type = Cell::Type::kText, .text = other}));
     if (same != indices.end()) indices.emplace(other, same->second);
