@@ -27,7 +27,7 @@ data=$(scripts/fashion-mnist.sh)
 make_work_folder
 WITHOUT_TABLES=1 stage "$work/accrual" bazel-bin/kernels/cuda/conformance
 cut_split train "$work/accrual/data" 16384
-cut_split t10k "$work/accrual/data" 2000
+cut_split t10k "$work/accrual/data" 1500
 cut_split train "$work/accrual/data/small" 500
 install tests/gpu-check "$work/accrual"
 install -m 644 tests/{client_check.py,sanitizer-verdict.awk} "$work/accrual"

@@ -145,6 +145,7 @@ def test_python_workers_run_to_their_own_end(submit, home, out):
 def test_a_script_needs_no_job_file(submit, home, out):
     (home / "train.py").write_text(readme_script())
     variables = {"PYTHONPATH": ROOT / "python", "ACCRUAL_BINARY": home / "bin/accrual"}
+    variables["ACCRUAL_MIN_WORKERS"] = 2  # The job is so short that one task could miss it.
     submit(job=None, worker=[sys.executable, "train.py"], **variables).finish()
     assert summary(out)["train_loss"] < 0.01
 

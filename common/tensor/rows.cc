@@ -1,9 +1,10 @@
 #include "common/tensor/rows.h"
 
-#include <hwy/contrib/sort/vqsort.h>
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
 #include "common/base/denormals.h"
 
@@ -95,13 +96,27 @@ void AddRows(RowSet& sum, const RowSet& term) {
 }
 
 Lookup::Lookup(std::span<const int64_t> keys) : places_(keys.size()) {
-  std::vector<hwy::K64V64> sorted(keys.size());
-  for (size_t i = 0; i < keys.size(); ++i) sorted[i] = {.value = i, .key = IdOfKey(keys[i])};
-  hwy::VQSort(sorted.data(), sorted.size(), hwy::SortAscending());
+  // Ids are spread evenly, so their top bits sort them all but within bins of about one key.
+  const int shift = 64 - std::bit_width(keys.size() | 1);
+  std::vector<uint32_t> ends((size_t{1} << (64 - shift)) + 1);
+  for (const int64_t key : keys) ++ends[(IdOfKey(key) >> shift) + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<std::pair<RowId, uint32_t>> sorted(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const RowId id = IdOfKey(keys[i]);
+    sorted[ends[id >> shift]++] = {id, static_cast<uint32_t>(i)};
+  }
+  const auto id_of = [](const std::pair<RowId, uint32_t>& entry) { return entry.first; };
+  for (size_t i = 1; i < sorted.size(); ++i) {
+    if (sorted[i - 1].first <= sorted[i].first) continue;
+    const size_t bin = sorted[i].first >> shift;
+    std::ranges::sort(sorted.begin() + (bin == 0 ? 0 : ends[bin - 1]), sorted.begin() + ends[bin],
+                      {}, id_of);
+  }
   ids_.reserve(keys.size());
-  for (const hwy::K64V64& entry : sorted) {
-    if (ids_.empty() || ids_.back() != entry.key) ids_.push_back(entry.key);
-    places_[entry.value] = static_cast<uint32_t>(ids_.size() - 1);
+  for (const auto& [id, index] : sorted) {
+    if (ids_.empty() || ids_.back() != id) ids_.push_back(id);
+    places_[index] = static_cast<uint32_t>(ids_.size() - 1);
   }
 }
 

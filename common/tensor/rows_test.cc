@@ -2,6 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include <set>
+
 #include "common/base/random.h"
 
 namespace accrual {
@@ -29,6 +31,29 @@ TEST(RowsTest, ConsecutiveKeysFillTheShardsEvenly) {
     all += count;
   }
   EXPECT_EQ(all, keys.size());
+}
+
+TEST(RowsTest, ALookupHasEachKeyOnceAndInOrder) {
+  v1::Table table;
+  table.set_dim(1);
+  for (uint64_t count = 0; count < 300; ++count) {
+    std::vector<int64_t> keys(count);
+    std::set<RowId> ids;
+    for (size_t i = 0; i < count; ++i) {
+      // In every third case, all ids share their top bits.
+      const uint64_t draw = RandomBits(count, i) % 100;
+      keys[i] = count % 3 == 0 ? KeyOfId(draw) : static_cast<int64_t>(draw);
+      ids.insert(IdOfKey(keys[i]));
+    }
+    const Lookup lookup(keys);
+    ASSERT_THAT(lookup.ids(), testing::ElementsAreArray(ids));
+    std::vector<float> rows;
+    rows.reserve(ids.size());
+    for (const RowId id : ids) rows.push_back(static_cast<float>(id % 4096));
+    std::vector<float> spread(count);
+    lookup.Spread(table, rows.data(), spread.data(), 1);
+    for (size_t i = 0; i < count; ++i) ASSERT_EQ(spread[i], IdOfKey(keys[i]) % 4096);
+  }
 }
 
 TEST(RowsTest, AKeysGradientsAreAddedInTheOrderOfTheExamples) {
