@@ -252,7 +252,8 @@ def test_a_row_of_gaps_gets_a_prediction_unless_it_pads_the_end(tmp_path, names,
     train(job, out, *sets("data.categorical=null"))
     cells = [None, 30, *[None] * 5000, 61]
     expected = raw_outputs(out, write_parquet(tmp_path / "twin", dict.fromkeys(names, cells)))
-    new = write_csv(tmp_path / "new.csv", dict.fromkeys(names, [*cells, None, None]), header=header)
+    padded = [*cells, None, None]
+    new = write_csv(tmp_path / "new.csv", dict.fromkeys(names, padded), header=header)
     np.testing.assert_array_equal(raw_outputs(out, new), expected)
     assert "2 blank row(s) get no prediction" in accrual("predict", out, new).stderr
 
