@@ -287,12 +287,13 @@ void Shard::Save() {
   *checkpoint.manifest.mutable_shard() = range_;
   *checkpoint.manifest.mutable_position() = position();
   const CheckpointName name = CheckpointName::Of(checkpoint.manifest);
-  saver_.Save(name, [this, name, checkpoint = std::move(checkpoint)](absl::Status rows) mutable {
-    *checkpoint.manifest.mutable_row_files() = saver_.files();
-    if (rows.ok()) return context_.store.Save(std::move(checkpoint));
-    context_.store.runtime().background(
-        [saved = event::Saved{name.file(), rows}] { return saved; });
-  });
+  saver_.Save(name,
+              [this, name, checkpoint = std::move(checkpoint)](const absl::Status& rows) mutable {
+                *checkpoint.manifest.mutable_row_files() = saver_.files();
+                if (rows.ok()) return context_.store.Save(std::move(checkpoint));
+                context_.store.runtime().background(
+                    [saved = event::Saved{name.file(), rows}] { return saved; });
+              });
 }
 
 }  // namespace accrual
