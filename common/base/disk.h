@@ -12,6 +12,11 @@
 
 namespace accrual {
 
+inline constexpr std::string_view kTermsFolder = "terms";
+
+// "terms/SHARD/term.TERM".
+std::string TermFile(int shard, int64_t term);
+
 // The files under one folder, by relative name. Threads may share it.
 class Disk {
  public:
@@ -34,7 +39,23 @@ class Disk {
   virtual absl::Status Rename(std::string_view from, std::string_view to) = 0;
   // A file, or a folder that is empty. One that does not exist is no failure.
   virtual absl::Status Remove(std::string_view name) = 0;
+
+  // The rest is for the small files by which servers settle who holds a shard. Each call goes to
+  // the store itself, past any cache or queue, and fails within seconds if that is down.
+
+  // Creates the TermFile. Fails with kAlreadyExists if that is there with another text. Once this
+  // has succeeded, any other Disk that began an earlier term of the shard can change no file, not
+  // even by a call that it is frozen in. Only WriteEnd may still reach a file, until that is next
+  // replaced by Write.
+  virtual absl::Status BeginTerm(int shard, int64_t term, std::string_view text) = 0;
+  // Atomic, but need not survive a power loss.
+  virtual absl::Status Put(std::string_view name, std::string_view text) = 0;
+  // kNotFound only if the file does not exist.
+  virtual absl::StatusOr<std::string> Get(std::string_view name) const = 0;
 };
+
+// How a change fails after another Disk has begun a later term.
+absl::Status LockedOut(const Disk& disk);
 
 std::unique_ptr<Disk> OpenDisk(std::filesystem::path folder);
 // The folder may change until the disk is first used.

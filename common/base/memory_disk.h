@@ -65,6 +65,24 @@ class MemoryDisk : public Disk {
     return absl::OkStatus();
   }
 
+  // It has only one writer, and so nobody to lock out.
+  absl::Status BeginTerm(int shard, int64_t term, std::string_view text) override {
+    const std::string name = TermFile(shard, term);
+    const auto found = files.find(name);
+    if (found == files.end()) return Write(name, {text});
+    return found->second == text ? absl::OkStatus() : absl::AlreadyExistsError(PathOf(name));
+  }
+
+  absl::Status Put(std::string_view name, std::string_view text) override {
+    return Write(name, {text});
+  }
+
+  absl::StatusOr<std::string> Get(std::string_view name) const override {
+    const auto found = files.find(name);
+    if (found == files.end()) return absl::NotFoundError(PathOf(name) + ": is missing");
+    return found->second;
+  }
+
   std::map<std::string, std::string, std::less<>> files;
   bool full = false;
 
