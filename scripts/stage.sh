@@ -4,7 +4,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
 # stage FOLDER [PROGRAM...]: copies the program, its plugins, those other programs, the
 # examples, and every library that they need except glibc's and NVIDIA's. WITHOUT_TABLES=1 leaves
-# out the readers of tables and ICU's tables of encodings, which are most of the size.
+# out the readers of tables, the S3 client and ICU's tables of encodings, which are most of the size.
 stage() {
   local folder=$1 env program
   env=$(ensure_env environment.yml)
@@ -12,7 +12,7 @@ stage() {
   mkdir -p "$folder/bin" "$folder/lib"
   # The runfiles name this build's files, whatever else is left in the output folder.
   install "$program".runfiles/accrual/* "${@:2}" "$folder/bin"
-  [[ -z ${WITHOUT_TABLES:-} ]] || rm "$folder/bin/libaccrual_csv.so"
+  [[ -z ${WITHOUT_TABLES:-} ]] || rm "$folder"/bin/libaccrual_{csv,s3}.so
   cp -r "$ACCRUAL_ROOT/examples" "$folder"
   env -u LD_LIBRARY_PATH ldd "$folder"/bin/* |
     awk -v prefix="$env/" 'index($3, prefix) == 1 && !seen[$1]++ { print $1, $3 }' |
@@ -24,6 +24,8 @@ stage() {
       <<<"const char icudt${icu[0]##*.}_dat[256] = {0};"
   fi
   "$env/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded "$folder"/bin/* "$folder"/lib/*
+  # For hosts and images that have no certificate authorities of their own.
+  [[ -n ${WITHOUT_TABLES:-} ]] || install -m 644 "$env/ssl/cacert.pem" "$folder/lib"
 
   # Conda's libraries already search their own folder. Our programs must find those first, but the
   # plugin's path gives way to LD_LIBRARY_PATH, so that users can choose NVIDIA's libraries.

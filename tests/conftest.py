@@ -7,11 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.bucket import Bucket, Store, isolate
 from tests.cluster import Cluster
 from tests.harness import Process, conda_programs, example, fashion, last_line, sets, write_job
 
 # Without a token, every process would make one in the real home folder.
 os.environ["ACCRUAL_TOKEN"] = secrets.token_hex(32)
+# No process may reach AWS, or look for a metadata service.
+NO_STORE = isolate()
 
 
 @pytest.fixture
@@ -48,6 +51,21 @@ def package(tmp_path_factory, worker_id):
         if not (path := note.read()):
             note.write(path := last_line("scripts/package.sh"))
     return Path(path)
+
+
+@pytest.fixture(scope="session")
+def store():
+    with Store() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(store, monkeypatch):
+    """An empty bucket, which the processes of this test reach through its proxy."""
+    with Bucket(store) as new:
+        for name, value in new.environment.items():
+            monkeypatch.setenv(name, value)
+        yield new
 
 
 @pytest.fixture

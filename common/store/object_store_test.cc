@@ -1,0 +1,131 @@
+// What every ObjectStore must do. tests/test_store.py runs it again on a real server.
+
+#include <absl/strings/str_cat.h>
+
+#include <cstdlib>
+
+#include "common/base/testing.h"
+#include "common/store/bucket.h"
+#include "common/store/memory_store.h"
+#include "common/store/transfer.h"
+
+namespace accrual {
+namespace {
+
+using testing::ElementsAre;
+using testing::Field;
+using testing::IsEmpty;
+
+class ObjectStoreTest : public testing::Test {
+ protected:
+  void Put(std::string_view key, std::string_view bytes) {
+    ASSERT_OK(store_->Put(key, bytes, IfExists::kReplace));
+  }
+
+  const char* bucket_ = std::getenv("ACCRUAL_TEST_BUCKET");
+  std::unique_ptr<ObjectStore> store_ = bucket_ != nullptr
+                                            ? ValueOf(OpenBucket(bucket_, Patience::Long()))
+                                            : std::make_unique<MemoryStore>();
+};
+
+TEST_F(ObjectStoreTest, KeepsCopiesAndDeletesObjects) {
+  const std::string key = "odd/a b+c%20&é=?#.txt";
+  EXPECT_TRUE(absl::IsNotFound(store_->Head(key).status()));
+  Put(key, "content");
+  Put("empty", "");
+  EXPECT_EQ(ValueOf(store_->Get("empty")), "");
+  const ObjectInfo object = ValueOf(store_->Head(key));
+  EXPECT_EQ(object.size, 7);
+  EXPECT_THAT(ValueOf(store_->List("odd/", "")).objects,
+              ElementsAre(testing::FieldsAre(key, 7, object.etag)));
+  ASSERT_OK(CopyObject(*store_, object, "copy"));
+  EXPECT_EQ(ValueOf(store_->Get("copy")), "content");
+  EXPECT_OK(store_->Delete(key));
+  EXPECT_OK(store_->Delete(key));
+  EXPECT_EQ(store_->Get(key).status(),
+            absl::NotFoundError(store_->UrlOf(key) + ": there is no such object"));
+}
+
+TEST_F(ObjectStoreTest, ReadsRangesOfOneVersion) {
+  Put("digits", "0123456789");
+  const ObjectInfo object = ValueOf(store_->Head("digits"));
+  std::string range(3, ' ');
+  ASSERT_OK(store_->GetRange(object, 7, range));
+  EXPECT_EQ(range, "789");
+  EXPECT_OK(store_->GetRange(object, 10, {}));
+  Put("digits", "9876543210");
+  EXPECT_TRUE(absl::IsFailedPrecondition(store_->GetRange(object, 7, range)));
+  const Upload upload = ValueOf(store_->CreateUpload("stale"));
+  EXPECT_TRUE(absl::IsFailedPrecondition(CopyParts(*store_, upload, object).status()));
+}
+
+TEST_F(ObjectStoreTest, CreatesOnlyOnce) {
+  Put("once", "first");
+  EXPECT_TRUE(absl::IsAlreadyExists(store_->Put("once", "second", IfExists::kFail)));
+  const Upload upload = ValueOf(store_->CreateUpload("once"));
+  const std::vector<std::string> etags = ValueOf(PutParts(*store_, upload, {"third"}));
+  EXPECT_TRUE(absl::IsAlreadyExists(store_->CompleteUpload(upload, etags, IfExists::kFail)));
+  EXPECT_EQ(ValueOf(store_->Get("once")), "first");
+}
+
+TEST_F(ObjectStoreTest, ListsByFolder) {
+  for (const char* key : {"list/b", "list/a/1", "list/a/2", "list/a.txt", "lists"}) Put(key, "x");
+  const auto named = [](const char* key) { return Field(&ObjectInfo::key, key); };
+  const Listing folder = ValueOf(store_->List("list/", "/"));
+  EXPECT_THAT(folder.objects, ElementsAre(named("list/a.txt"), named("list/b")));
+  EXPECT_THAT(folder.prefixes, ElementsAre("list/a/"));
+  EXPECT_THAT(ValueOf(store_->List("list/a", "")).objects,
+              ElementsAre(named("list/a.txt"), named("list/a/1"), named("list/a/2")));
+  EXPECT_THAT(ValueOf(store_->List("none/", "/")).objects, IsEmpty());
+}
+
+TEST_F(ObjectStoreTest, ListsMoreThanAPage) {
+  constexpr int kCount = 1003;
+  for (int i = 0; i < kCount; ++i) {
+    Put(absl::StrCat("many/", i), "");
+    ASSERT_OK(store_->CreateUpload(absl::StrCat("open/", i)).status());
+  }
+  EXPECT_EQ(ValueOf(store_->List("many/", "/")).objects.size(), kCount);
+  EXPECT_EQ(ValueOf(store_->ListUploads("open/")).size(), kCount);
+}
+
+TEST_F(ObjectStoreTest, AnAbortedUploadCannotComplete) {
+  const Upload upload = ValueOf(store_->CreateUpload("aborted/file"));
+  const std::vector<std::string> etags = ValueOf(PutParts(*store_, upload, {"text"}));
+  const std::vector<Upload> open = ValueOf(store_->ListUploads("aborted/"));
+  EXPECT_THAT(open, testing::Contains(testing::FieldsAre(upload.key, upload.id)));
+  for (const Upload& each : open) ASSERT_OK(store_->AbortUpload(each));
+  EXPECT_OK(store_->AbortUpload(upload));
+  EXPECT_THAT(ValueOf(store_->ListUploads("aborted/")), IsEmpty());
+  EXPECT_TRUE(absl::IsNotFound(store_->CompleteUpload(upload, etags, IfExists::kReplace)));
+  EXPECT_TRUE(absl::IsNotFound(store_->Head(upload.key).status()));
+}
+
+TEST_F(ObjectStoreTest, WritesAndCopiesInParts) {
+  std::string large(PartBytes(0) + 100, ' ');
+  for (size_t i = 0; i < large.size(); ++i) large[i] = static_cast<char>(i % 251);
+  ASSERT_OK(WriteObject(*store_, "large", {"head", "", large, "tail"}));
+  ASSERT_OK(CopyObject(*store_, ValueOf(store_->Head("large")), "large-copy"));
+  EXPECT_TRUE(ValueOf(store_->Get("large-copy")) == absl::StrCat("head", large, "tail"));
+}
+
+TEST(TransferTest, AFailureLeavesNoUploadOpen) {
+  MemoryStore store;
+  store.before = [](std::string_view method, std::string_view) {
+    return method == "CompleteUpload" ? absl::UnavailableError("down") : absl::OkStatus();
+  };
+  const std::string large(PartBytes(0) + 1, 'x');
+  EXPECT_EQ(WriteObject(store, "large", {large}), absl::UnavailableError("down"));
+  EXPECT_THAT(ValueOf(store.ListUploads("")), IsEmpty());
+}
+
+TEST(TransferTest, PartsStayWithinTheLimits) {
+  for (const uint64_t size : {uint64_t{1}, (uint64_t{200} << 30) + 1, uint64_t{5} << 40}) {
+    EXPECT_GE(PartBytes(size), kLeastPartBytes);
+    EXPECT_LE(PartBytes(size), kMostRequestBytes);
+    EXPECT_GE(PartBytes(size) * kMostParts, size);
+  }
+}
+
+}  // namespace
+}  // namespace accrual

@@ -1,0 +1,40 @@
+"""The S3 client against a real server, with the tests that the fake in memory passes."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.harness import ROOT, TIMEOUT
+
+pytestmark = pytest.mark.xdist_group("store")
+
+
+@pytest.fixture(scope="module")
+def program():
+    subprocess.run(["scripts/bazel", "build", "//common/store:store_test"], cwd=ROOT, check=True)
+    return ROOT / "bazel-bin/common/store/store_test"
+
+
+def passes(program, bucket, tests):
+    result = subprocess.run(
+        [program, f"--gtest_filter={tests}"],
+        env=os.environ | {"ACCRUAL_TEST_BUCKET": bucket.name},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_client_keeps_the_contract_through_faults(program, bucket):
+    faults = ["503", "drop", "cut", "lose"]
+    rules = [bucket.fail(fault, every=7 + index) for index, fault in enumerate(faults)]
+    passes(program, bucket, "ObjectStoreTest.*-*.ListsMoreThanAPage")
+    assert all(rule.hits > 1 for rule in rules)
+
+
+@pytest.mark.slow
+def test_the_client_reads_every_page(program, bucket):
+    passes(program, bucket, "ObjectStoreTest.ListsMoreThanAPage")
+    assert any("continuation-token" in request.query for request in bucket.requests)
