@@ -353,15 +353,73 @@ def test_torchscript_and_old_views_read_the_present_rows(tmp_path, way, early):
     assert job.summary["validation_loss"] == pytest.approx(mse_loss(plain(x), y).item(), 1e-5)
 
 
+def as_data(weight):
+    other = torch.zeros(1)
+    other.data = weight
+    return other
+
+
+def as_an_extension(weight):
+    with torch._C.DisableTorchFunction():
+        return weight * 2
+
+
+# Each reads the weight where __torch_function__ does not see it.
+BYPASSES = {
+    "tensor": torch.tensor,
+    "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.float64),
+    "asarray": lambda weight: torch.asarray(weight, copy=True, requires_grad=False),
+    "new_tensor": lambda weight: torch.zeros(1).new_tensor(weight),
+    "own new_tensor": lambda weight: weight.new_tensor(weight),
+    "Tensor": torch.Tensor,
+    "as_subclass": lambda weight: weight.as_subclass(torch.Tensor),
+    "storage": lambda weight: torch.zeros(1).set_(weight.untyped_storage()),
+    "vmap": torch.func.vmap(torch.sin),
+    "grad": torch.func.grad(lambda weight: weight.square().sum()),
+    "data": as_data,
+    "extension": as_an_extension,
+}
+
+
+def assert_reads_the_present_rows(out, read):
+    """The loss depends on what `read` returns, and passes a gradient through it if it can."""
+
+    def body(model, x, y):
+        loss = mse_loss(model(x), y + read(model[0].weight).square().mean().float())
+        loss.backward()
+        return loss
+
+    model, expected = small(sparse()), small(sparse())
+    train_plainly(expected, [optim.SGD(expected.parameters(), 0.1)], body)
+    job = train(model, out, body, optimizer=optim.SGD(model.parameters(), 0.1))
+    assert tables_of(job) == ["0"]
+    assert_same_state(model, expected)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("way", BYPASSES)
+def test_calls_that_pass_by_the_weights_class_read_the_present_rows(tmp_path, way):
+    assert_reads_the_present_rows(tmp_path, BYPASSES[way])
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_pytorch_that_cannot_report_them_fetches_all_rows(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("accrual._weight_table.CAN_COVER", False)
+    assert_reads_the_present_rows(tmp_path, torch.tensor)
+    assert "upgrade PyTorch" in caplog.text
+
+
 def test_lookups_alone_never_fetch_all_rows(tmp_path, caplog):
     """Although the script keeps each loss, and with it a graph."""
     model, losses = Clicks(), []
 
     def body(model, x, y):
+        assert not torch.zeros_like(model.tables.twice.weight).any()
         losses.append(backward(model, x, y))
         return losses[-1]
 
-    options = {"validation": ROWS, "validate": lambda batch: model(batch[0]).mean()}
+    validate = torch.inference_mode()(lambda batch: model(batch[0]).mean())
+    options = {"validation": ROWS, "validate": validate}
     job = train(model, tmp_path, body, optimizer=optim.SGD(model.parameters(), 0.1), **options)
     assert len(tables_of(job)) == 5
     assert "fetches all" not in caplog.text
@@ -629,9 +687,13 @@ def clip(model, x, y):
     return loss
 
 
-def unseen(model, x, y):
-    with torch._C.DisableTorchFunction():  # As an extension in C++ would read it.
-        return backward(model, x, y)
+def take_memory(model, x, y):
+    return torch.to_dlpack(model[0].weight)
+
+
+def unfetched(model, x, y):
+    model[0].weight.grad = torch.ones(IDS, DIM).to_sparse(1)
+    return backward(model, x, y)
 
 
 def clamp(model, x, y):
@@ -643,7 +705,8 @@ def clamp(model, x, y):
     ("table", "body", "error", "text"),
     [
         (sparse, clamp, accrual.UsageError, "wrote to 0.weight"),
-        (sparse, unseen, accrual.UsageError, "rows that were not fetched"),
+        (sparse, take_memory, RuntimeError, "Cannot access data pointer"),
+        (sparse, unfetched, accrual.UsageError, "rows that were not fetched"),
         (sparse, lambda m, x, y: m(x * 0 + IDS), IndexError, "40 rows of 0.weight"),
         (lambda: accrual.Embedding(DIM), clip, accrual.UsageError, "clip_norm="),
         (lambda: accrual.Embedding(DIM), lambda m, x, y: m(x / 1), accrual.UsageError, "integers"),

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch._guards import CompileContext
 from torch.nn import functional
 
+from accrual._cover import CAN_COVER, Cover
 from accrual._embedding import flat_keys
 from accrual._holders import is_held
 from accrual._messages import RowOptimizer, Table
@@ -29,18 +31,21 @@ _BLIND = frozenset(
     """
     __len__ _base _grad _is_view _version device dim dtype element_size empty_like full_like
     get_device grad grad_dtype grad_fn itemsize layout names nbytes ndim ndimension nelement
-    new_empty new_full new_ones new_tensor new_zeros numel ones_like output_nr rand_like randn_like
+    new_empty new_full new_ones new_zeros numel ones_like output_nr rand_like randn_like
     register_hook register_post_accumulate_grad_hook requires_grad requires_grad_ retain_grad
-    retains_grad shape size storage_offset stride untyped_storage zeros_like
+    retains_grad shape size storage_offset stride zeros_like
     """.split()  # noqa: SIM905
 )
+_LOOKUPS = (functional.embedding, functional.embedding_bag)
 
 
 def _is_blind(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
         name = getattr(function.__self__, "__name__", "")
-    return name in _BLIND or name.startswith("is_")
+    if name == "untyped_storage":  # The compiler only looks at its size.
+        return CompileContext.try_get() is not None
+    return name in _BLIND or (name.startswith("is_") and name != "is_nonzero")
 
 
 def _weights_in(value: Any) -> Iterator["_Weight"]:
@@ -53,14 +58,28 @@ def _weights_in(value: Any) -> Iterator["_Weight"]:
 
 def _run(function: Any, arguments: Any, options: dict[str, Any]) -> Any:
     with DisableTorchFunctionSubclass():
-        if not _is_blind(function):
-            looks_up = function in (functional.embedding, functional.embedding_bag)
+        blind = _is_blind(function)
+        looks_up = function in _LOOKUPS and options.get("max_norm") is None
+        covers = []
+        try:
             for weight in _weights_in([arguments, *options.values()]):
-                if looks_up and weight is arguments[1] and options.get("max_norm") is None:
+                if cover := weight.table.cover:
+                    cover.lift()
+                    covers.append(cover)
+                if looks_up and weight is arguments[1]:
                     weight.table.load_rows(arguments[0])
-                else:
+                elif not blind:
                     weight.table.load_all()
-        return function(*arguments, **options)
+            result = function(*arguments, **options)
+        finally:
+            for cover in covers:
+                cover.lower()
+        # Their gradient reads the same rows again.
+        if looks_up and options.get("per_sample_weights") is not None and result.grad_fn:
+            for cover in covers:
+                result.grad_fn.register_prehook(cover.lift)
+                result.grad_fn.register_hook(cover.lower)
+        return result
 
 
 @functools.cache
@@ -117,6 +136,7 @@ class WeightTable:
         self.name, self.index, self._entry, self._exchange = entry.spec.name, index, entry, exchange
         self._adam = table.settings.optimizer.type == RowOptimizer.SPARSE_ADAM
         self._weight: Any = None  # While it is a _Weight.
+        self.cover: Cover | None = None  # While the script runs, and rows are out of date.
         self._all: Tensor | None = None  # A copy of all rows, once the script has needed them.
         self._mark: tuple[Tensor | None, int] | None = None  # Its gradient at the step.
         # The rows that this minibatch has looked up, as a mask and as keys.
@@ -133,12 +153,15 @@ class WeightTable:
         self._all = None
 
     def begin_minibatch(self) -> None:
+        self._release()  # A task that was cut short has not ended its minibatch.
         weight = self._weight = self._entry.tensor
         weight.grad, self._mark = None, None
         while self._looked_up:
             self._fresh.index_fill_(0, self._looked_up.pop(), False)
-        if self._all is None and is_held(weight):
+        if self._all is None and (not CAN_COVER or is_held(weight)):
             self.load_all()
+        if self._all is None:
+            self.cover = Cover(weight, self.load_all)
         weight.__class__ = _Weight
         self._weight.table = self
 
@@ -216,7 +239,7 @@ class WeightTable:
                 self._looked_up.append(keys)
 
     def load_all(self) -> None:
-        with self._exchange.lock:
+        with self._exchange.lock, DisableTorchFunctionSubclass():
             if self._all is not None:
                 return
             self.fetch_all()
@@ -226,13 +249,17 @@ class WeightTable:
             logging.getLogger("accrual").warning(
                 "accrual: the script uses %s other than by a lookup, or keeps a view of it, so "
                 "such a step fetches all of its rows; if most steps do, it is faster "
-                "without sparse=True",
+                "without sparse=True"
+                if CAN_COVER
+                else "accrual: this PyTorch cannot guard the old rows of %s, so every step "
+                "fetches all of them; upgrade PyTorch, or drop sparse=True",
                 self.name,
             )
 
     def fetch_all(self) -> bool:
         """Returns whether the task lasted until the weight had all rows."""
         with self._exchange.lock, DisableTorchFunctionSubclass():
+            self._uncover()
             values = self._entry.tensor.data
             count, step = len(values), max(_PIECE_FLOATS // values.shape[1], 1)
             for begin in range(0, count, step):
@@ -244,7 +271,13 @@ class WeightTable:
                 values[begin : begin + step] = rows
         return True
 
+    def _uncover(self) -> None:
+        cover, self.cover = self.cover, None
+        if cover is not None:
+            cover.remove()
+
     def _release(self) -> None:
+        self._uncover()
         weight, self._weight = self._weight, None
         if getattr(weight, "table", None) is self:
             del weight.table
