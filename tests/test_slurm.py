@@ -105,7 +105,7 @@ def submit(slurm, job_file, home, out):
             *("--ntasks=2", "--time=60", *options, f"the scripts/{script}.sbatch"),
             *((job, out.name, *worker) if job else (out.name, "--", *worker)),
             cwd=home,
-            **{"PATH": path, "ACCRUAL_LANES": 1, "ACCRUAL_LINGER": 0} | variables,
+            **{"PATH": path, "ACCRUAL_LANES": 1} | variables,
         )
 
     yield submit_script
@@ -142,12 +142,27 @@ def test_python_workers_run_to_their_own_end(submit, home, out):
     assert summary(out)["examples"] == 4 * 64
 
 
-def test_a_script_needs_no_job_file(submit, home, out):
-    (home / "train.py").write_text(readme_script())
+def test_a_script_needs_no_job_file_and_may_start_after_the_end(submit, home, out):
+    script = readme_script() + "print('ends with', model.weight.tolist(), flush=True)\n"
+    (home / "train.py").write_text(script)
+    late = 'until [ $SLURM_PROCID = 0 -o -e late ]; do sleep 0.05; done; exec "$0" train.py'
     variables = {"PYTHONPATH": ROOT / "python", "ACCRUAL_BINARY": home / "bin/accrual"}
-    variables["ACCRUAL_MIN_WORKERS"] = 2  # The job is so short that one task could miss it.
-    submit(job=None, worker=[sys.executable, "train.py"], **variables).finish()
+    # A server that went by this would be gone before the late task starts.
+    variables["ACCRUAL_LINGER"] = 0
+    job = submit(job=None, worker=["bash", "-c", late, sys.executable], **variables)
+    weights = job.expect(r"ends with \[.*\]")[0]
+    (home / "late").touch()
+    assert job.finish().count(weights) == 2
     assert summary(out)["train_loss"] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("setting", "state", "code"),
+    [("training.epochs=1", "COMPLETED", 0), ("optimizer.lr=1e30", "FAILED", 1)],
+)
+def test_a_task_that_never_leaves_does_not_hold_the_allocation(submit, setting, state, code):
+    worker = ["bash", "-c", "accrual worker; exec sleep infinity"]
+    submit(worker=worker, ACCRUAL_SET=setting).finish(state, code)
 
 
 def test_a_job_is_secured_and_outlives_a_worker(slurm, submit, out, expected):
@@ -185,7 +200,7 @@ def test_a_worker_that_always_hangs_is_given_up(submit):
 
 
 def test_the_defaults_train_the_same_model(submit, out, expected):
-    log = submit(ACCRUAL_LANES="", ACCRUAL_LINGER="", ACCRUAL_MIN_WORKERS=2).finish()
+    log = submit(ACCRUAL_LANES="", ACCRUAL_MIN_WORKERS=2).finish()
     assert re.search(r"listening on \S+ with TLS", log)
     assert "error" not in log
     assert model_bytes(out) == model_bytes(expected)

@@ -186,18 +186,37 @@ updates() {
   grep -so '"updates": *[0-9]*' "$out/summary.json" | grep -o '[0-9]*$' || echo 0
 }
 
+all_running() { [[ -z $signal ]] && is_running "$server" && is_running "$workers"; }
+
+# Prints `finished` or `stopped` if the run has ended. The folder cannot tell: it may hold an earlier
+# run's summary, and a run that fails at its start writes none.
+ending() {
+  local status
+  status=$(env "${client_variables[@]}" accrual status --json --connect-timeout=2 "$address" 2>/dev/null) || true
+  if [[ $status =~ \"state\":\"(finished|stopped)\" ]]; then echo "${BASH_REMATCH[1]}"; fi
+}
+
+# The server outlasts its run, since a task that starts late would otherwise wait for it.
+await_end() {
+  local ended='' ask_at=$((SECONDS + 5))
+  while [[ -z $ended ]] && all_running; do
+    pause
+    if ((SECONDS >= ask_at)); then
+      ended=$(ending) || true
+      ask_at=$((SECONDS + 5))
+    fi
+  done
+  # The user's own program may have more to do with the model.
+  if [[ $ended == finished ]] && grep -qsx '  external: true' "$out/job.yaml"; then
+    while all_running; do pause; done
+  fi
+  while all_running && ((pauses_to_leave-- > 0)); do pause; done
+}
+
 # Workers hold nothing that needs saving. After a run's own end, they get 10 s to leave by themselves.
 stop_workers() {
-  local tries
   [[ -n $workers ]] || return 0
-  # The user's own program may have more to do with the model that it has just trained.
-  if (($1 == 0)) && [[ $(updates) != "$updates_before" ]] && grep -qsx '  external: true' "$out/job.yaml"; then
-    while [[ -z $signal ]] && is_running "$workers"; do pause; done
-  fi
-  for ((tries = $1 == 75 ? 0 : 50; tries > 0; tries--)); do
-    is_running "$workers" || break
-    pause
-  done
+  while (($1 != 75 && pauses_to_leave-- > 0)) && is_running "$workers"; do pause; done
   kill -TERM "$workers" 2>/dev/null || true
 }
 
@@ -249,7 +268,7 @@ launcher=(bash -c "$(declare -f say run_worker)"$'\nrun_worker "$@"' train.sbatc
 plan_gpus "$@"
 set -- "${launcher[@]}" "$@"
 
-signal='' workers=''
+signal='' workers='' pauses_to_leave=50
 trap 'signal=${signal:-USR1}' USR1
 trap 'signal=TERM' TERM INT
 
@@ -258,7 +277,7 @@ private=$out/.slurm-$id
   refuse "cannot write in $out; choose an output folder that every node can write in"
 trap 'rm -rf "$private"' EXIT
 
-server_flags=("--out=$out" "--listen=${ACCRUAL_LISTEN:-[::]:0}" "--address-file=$private/address")
+server_flags=("--out=$out" "--listen=${ACCRUAL_LISTEN:-[::]:0}" "--address-file=$private/address" --linger=1e9)
 client_variables=("ACCRUAL_SERVER_FILE=$private/address")
 unset ACCRUAL_SERVER
 make_credentials
@@ -272,10 +291,11 @@ server=$!
 while [[ -z $signal && ! -s $private/address ]] && is_running "$server"; do pause; done
 
 if [[ -z $signal ]] && is_running "$server"; then
-  say "to watch: env $(printf '%q ' "${client_variables[@]}" accrual status "$(<"$private/address")")"
+  address=$(<"$private/address")
+  say "to watch: env $(printf '%q ' "${client_variables[@]}" accrual status "$address")"
   env "${client_variables[@]}" srun "${srun_flags[@]}" -- "$@" </dev/null &
   workers=$!
-  while [[ -z $signal ]] && is_running "$server" && is_running "$workers"; do pause; done
+  await_end
 fi
 
 # Only once: a later signal would cut the checkpoint short. A run that has ended keeps its exit code.
