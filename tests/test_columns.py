@@ -239,9 +239,41 @@ def test_an_empty_last_column_without_a_header_shifts_nothing(tmp_path):
     fare = last["fare"][0]
     twin = {"fare": [fare], "age": [None], "__index_level_0__": [9]}
     expected = raw_outputs(out, write_parquet(tmp_path / "new.parquet", twin))
-    for line in (f"1,{fare},", f"1,{fare},,", f"{fare},"):
+    for line in (f"1,{fare},NA", f"1,{fare},NA,", f"{fare},"):
         new.write_text(line + "\n")
         np.testing.assert_array_equal(raw_outputs(out, new), expected, line)
+    # Each is also a fare of 1 and an age, with delimiters after them.
+    for line in (f"1,{fare},", f"1,{fare},,"):
+        new.write_text(line + "\n")
+        assert "or write NA in the last column" in accrual("predict", out, new, code=2).stderr
+
+
+@pytest.mark.parametrize("classes", [["no", "yes"], [0, 1], [3, 5]], ids=str)
+def test_the_cells_tell_a_last_delimiter_from_a_label_and_gaps(tmp_path, classes):
+    columns = {"lived": classes * 150, "fare": PEOPLE["fare"], "age": PEOPLE["age"]}
+    write_csv(tmp_path / "rows.csv", columns, header=False)
+    out, new = tmp_path / "out", tmp_path / "new.csv"
+    train(save_job(tmp_path, JOB), out, *sets("data.label=1", "data.categorical=null"))
+
+    def outputs(text):
+        new.write_text(text)
+        return raw_outputs(out, new).tolist()
+
+    expected = outputs("7.25,30\n80,5\n")
+    assert outputs("7.25,30,\n80,5,\n") == outputs("7.25,30,,\n80,5,,\n") == expected
+    assert "label" not in accrual("predict", out, new).stderr
+    # Only a row far below shows that the last column is one.
+    late = outputs("8,7.25,\n9,7.25,\n" * 100 + "8,80,5\n")
+    assert late == outputs("7.25,NA\n" * 200 + "80,5\n")
+
+    labelled = "{},7.25,\n{},80,\n".format(*classes)
+    if classes[0] == "no":
+        assert outputs(labelled) == outputs("7.25,NA\n80,NA\n")
+    else:
+        for text in (labelled, "-1,7.25,\n-1,80,\n"):
+            new.write_text(text)
+            error = accrual("predict", out, new, code=2).stderr
+            assert "it may have 2 columns, or 3 with the label and gaps in the last" in error
 
 
 @pytest.mark.parametrize("header", [True, False])

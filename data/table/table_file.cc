@@ -10,6 +10,7 @@
 #include "common/base/encoding.h"
 #include "common/base/status.h"
 #include "data/faults.h"
+#include "data/table/empty_columns.h"
 #include "data/table/plugin.h"
 
 namespace accrual {
@@ -241,6 +242,9 @@ absl::StatusOr<std::unique_ptr<TableFile>> OpenTableFile(std::string_view conten
   if (!format) {
     ASSIGN_OR_RETURN(TableHead head, FindHead(content, reading, widths));
     ASSIGN_OR_RETURN(const CsvRows rows, RowsOf(content, head.delimiter, reading));
+    if (!reading.labelled()) {
+      ASSIGN_OR_RETURN(head.width, WidthToPredict(head, rows, reading, widths));
+    }
     return std::make_unique<CsvFile>(std::move(head), rows, reading);
   }
   ASSIGN_OR_RETURN(const TablePlugin plugin, LoadTablePlugin());

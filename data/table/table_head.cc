@@ -227,6 +227,7 @@ class HeadFinder {
     };
     head_.width = top.cells.size();
     while (head_.width > 1 && std::ranges::none_of(sample_.rows, is_used)) --head_.width;
+    head_.filled_width = head_.width;
   }
 
   // Without a header, only the expected width tells a last column of gaps from such a delimiter.

@@ -19,6 +19,7 @@ struct TableHead {
   char delimiter = ',';
   int64_t first_row = 0;           // Of data, by its number.
   size_t width = 0;                // Any further cells are empty.
+  size_t filled_width = 0;         // Of CSV: less the last columns, if they start with gaps only.
   std::vector<std::string> names;  // Empty without a header.
 
   // As in "column 3 ('age')", for column 2 from 0.

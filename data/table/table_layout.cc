@@ -198,11 +198,8 @@ class ColumnFinder {
       return absl::OkStatus();
     }
     if (spare > data_.ignore_size()) RETURN_IF_ERROR(FindLabels());
-    for (const size_t column : layout_.labels) {
-      WarnOfData(layout_.Describe(column), " is taken for the label, and left out");
-    }
     RETURN_IF_ERROR(FindOtherFeatures());
-    layout_.labels.clear();
+    layout_.labels.swap(layout_.unused_labels);
     return absl::OkStatus();
   }
 

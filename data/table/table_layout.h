@@ -18,8 +18,9 @@ struct TableLayout : TableHead {
 
   std::vector<size_t> features = {};
   std::vector<size_t> labels = {};
-  std::vector<size_t> kept = {};         // Those of data.keep.
-  std::vector<size_t> categorical = {};  // Those of data.categorical.
+  std::vector<size_t> unused_labels = {};  // In a file to predict.
+  std::vector<size_t> kept = {};           // Those of data.keep.
+  std::vector<size_t> categorical = {};    // Those of data.categorical.
 
   // By its place among the features.
   bool IsCategorical(size_t feature) const {

@@ -80,6 +80,8 @@ absl::Status TablePass::ReadFile(const std::string& name, std::string_view conte
   ASSIGN_OR_RETURN(TableLayout found, FindLayout(file->head(), reading_));
   OpenFile open{name, *file, std::move(found), {reading_.data(), file->head().delimiter}};
   const TableLayout& layout = open.layout;
+  for (const size_t column : layout.unused_labels)
+    WarnOfData(layout.Describe(column), " is taken for the label, and left out");
   RETURN_IF_ERROR(CheckLayout(layout));
   std::set<size_t> used(layout.features.begin(), layout.features.end());
   used.insert(layout.labels.begin(), layout.labels.end());
