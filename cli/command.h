@@ -31,6 +31,7 @@ Command AddEval(CLI::App& app);
 Command AddPredict(CLI::App& app);
 Command AddExport(CLI::App& app);
 Command AddCompare(CLI::App& app);
+Command AddVerify(CLI::App& app);
 Command AddDevices(CLI::App& app);
 
 }  // namespace accrual

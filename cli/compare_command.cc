@@ -74,7 +74,7 @@ absl::Status WritePage(const std::filesystem::path& path, const std::vector<RunG
   Json runs = Json::array();
   for (const RunGroup& group : groups) {
     for (const std::filesystem::path& folder : group.folders) {
-      ASSIGN_OR_RETURN(const Bytes lines, MapFile(folder / kMetricsFile));
+      ASSIGN_OR_RETURN(const Bytes lines, OpenDisk(folder)->Read(kMetricsFile));
       History history;
       ForEachLine(lines.view, [&](const Line& line) { history.Add(line); });
       runs.push_back(history.ToJson());
@@ -93,7 +93,7 @@ absl::Status WritePage(const std::filesystem::path& path, const std::vector<RunG
 absl::Status Run(const Flags& flags) {
   std::vector<RunReport> reports;
   for (const std::filesystem::path& folder : flags.folders) {
-    ASSIGN_OR_RETURN(reports.emplace_back(), ReadRunReport(folder));
+    ASSIGN_OR_RETURN(reports.emplace_back(), ReadRunReport(*OpenDisk(folder)));
   }
   const std::optional<double> target = flags.target ? flags.target : DefaultTarget(reports);
   const std::vector<RunGroup> groups = GroupRuns(reports, target);

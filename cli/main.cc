@@ -28,10 +28,10 @@ absl::Status Run(int argc, char** argv, Console& console) {
   CLI::App app("Trains models through a parameter server.", "accrual");
   app.set_version_flag("--version", absl::StrCat("accrual ", kRelease));
   app.require_subcommand(0, 1);
-  const std::vector<Command> commands = {AddTrain(app),   AddServer(app),      AddWorker(app),
-                                         AddStatus(app),  AddCredentials(app), AddCheck(app),
-                                         AddEval(app),    AddPredict(app),     AddExport(app),
-                                         AddCompare(app), AddDevices(app),     AddAgent(app)};
+  const std::vector<Command> commands = {
+      AddTrain(app),  AddServer(app),  AddWorker(app),  AddStatus(app), AddCredentials(app),
+      AddCheck(app),  AddEval(app),    AddPredict(app), AddExport(app), AddCompare(app),
+      AddVerify(app), AddDevices(app), AddAgent(app)};
   std::vector<std::string> names;
   names.reserve(commands.size());
   for (const Command& command : commands) {

@@ -210,7 +210,7 @@ void WriteMissingReport(const Disk& disk, MetricsWatcher& watcher) {
 }
 
 absl::Status PrintResult(const Disk& disk) {
-  ASSIGN_OR_RETURN(const RunReport report, ReadRunReport(disk.PathOf("")));
+  ASSIGN_OR_RETURN(const RunReport report, ReadRunReport(disk));
   std::cout << DescribeResult(report) << "model: " << Printable(disk.PathOf(kModelFile)) << "\n"
             << std::flush;
   return absl::OkStatus();

@@ -547,7 +547,11 @@ def test_the_tables_that_are_loaded_go_with_the_other_weights(tmp_path):
         accrual.load_tables(small(accrual.Embedding(DIM)), tmp_path)
     with pytest.raises(accrual.UsageError, match="no table 0 with rows of 5, but 0 of 4"):
         accrual.load_tables(small(accrual.Embedding(DIM + 1)), tmp_path, best=False)
-    (tmp_path / "tables/0/0000.safetensors").unlink()
+    file = tmp_path / "tables/0/0000.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + b"flip")
+    with pytest.raises(accrual.UsageError, match=r"0000\.safetensors is damaged"):
+        accrual.load_tables(model, tmp_path, best=False)
+    file.unlink()
     with pytest.raises(accrual.UsageError, match="cannot be read"):
         accrual.load_tables(model, tmp_path, best=False)
 

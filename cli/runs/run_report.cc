@@ -6,7 +6,6 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "common/base/files.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "server/output/run_folder.h"
@@ -18,20 +17,21 @@ using Json = nlohmann::json;
 
 // Calls `read` on each of the file's objects.
 template <typename Read>
-absl::Status ReadObjects(const std::filesystem::path& path, bool one_a_line, Read read) {
-  ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+absl::Status ReadObjects(const Disk& disk, std::string_view name, bool one_a_line, Read read) {
+  const std::string path = disk.PathOf(name);
+  ASSIGN_OR_RETURN(const Bytes file, disk.Read(name));
   std::vector<std::string_view> objects = {file.view};
   if (one_a_line) objects = absl::StrSplit(file.view, '\n', absl::SkipWhitespace());
   try {
     for (const std::string_view text : objects) {
       const Json json = Json::parse(text);
       if (json.at("schema").get<int>() > kReportSchema) {
-        return BadInput(path.string(), ": was written by a newer release; upgrade accrual");
+        return BadInput(path, ": was written by a newer release; upgrade accrual");
       }
       read(json);
     }
   } catch (const Json::exception& error) {
-    return BadInput(path.string(), ": is damaged (", error.what(), "); restore it, or train again");
+    return BadInput(path, ": is damaged (", error.what(), "); restore it, or train again");
   }
   return absl::OkStatus();
 }
@@ -43,15 +43,15 @@ std::optional<double> NumberOrNull(const Json& json, const char* key) {
 
 }  // namespace
 
-absl::StatusOr<RunReport> ReadRunReport(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(folder));
-  if (std::error_code ignored; !std::filesystem::exists(folder / kSummaryFile, ignored)) {
-    return BadInput(folder.string(), ": has no ", kSummaryFile, "; wait for the run to end");
+absl::StatusOr<RunReport> ReadRunReport(const Disk& disk) {
+  ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(disk));
+  if (!disk.Has(kSummaryFile)) {
+    return BadInput(disk.PathOf(""), ": has no ", kSummaryFile, "; wait for the run to end");
   }
   RunReport report;
-  report.folder = folder;
+  report.folder = disk.PathOf("");
   report.job = file.job;
-  RETURN_IF_ERROR(ReadObjects(folder / kSummaryFile, false, [&](const Json& summary) {
+  RETURN_IF_ERROR(ReadObjects(disk, kSummaryFile, false, [&](const Json& summary) {
     summary.at("status").get_to(report.status);
     summary.at("data_fingerprint").get_to(report.data_fingerprint);
     summary.at("examples").get_to(report.examples);
@@ -63,7 +63,7 @@ absl::StatusOr<RunReport> ReadRunReport(const std::filesystem::path& folder) {
     report.validation_loss = NumberOrNull(summary, "validation_loss");
     report.validation_accuracy = NumberOrNull(summary, "validation_accuracy");
   }));
-  RETURN_IF_ERROR(ReadObjects(folder / kMetricsFile, true, [&](const Json& line) {
+  RETURN_IF_ERROR(ReadObjects(disk, kMetricsFile, true, [&](const Json& line) {
     if (line.at("event") != "epoch" && line.at("event") != "validation") return;
     if (const std::optional<double> accuracy = NumberOrNull(line, "validation_accuracy")) {
       report.validations.push_back({line.at("training_seconds").get<double>(), *accuracy});

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/base/disk.h"
 #include "proto/job.pb.h"
 
 namespace accrual {
@@ -33,7 +34,7 @@ struct RunReport {
   std::vector<Validation> validations;  // Those with an accuracy, in order.
 };
 
-absl::StatusOr<RunReport> ReadRunReport(const std::filesystem::path& folder);
+absl::StatusOr<RunReport> ReadRunReport(const Disk& disk);
 
 // One line.
 std::string DescribeResult(const RunReport& report);

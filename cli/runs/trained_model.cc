@@ -43,7 +43,7 @@ absl::StatusOr<Checkpoint> CheckpointOfUpdate(const Disk& disk, int64_t update) 
 }
 
 // The file of the weights that the flags choose; empty if they are in a checkpoint.
-absl::StatusOr<std::string_view> WeightsFile(const ModelFlags& flags, const Disk& disk) {
+absl::StatusOr<std::string_view> ChosenFile(const ModelFlags& flags, const Disk& disk) {
   if (flags.best && !disk.Has(kBestModelFile)) {
     return BadInput(disk.PathOf(kBestModelFile),
                     " is missing: no epoch was validated; leave out --best");
@@ -58,7 +58,7 @@ absl::StatusOr<Checkpoint> ChosenCheckpoint(const ModelFlags& flags, const Disk&
                                               : Annotate(CheckpointStore(disk).LoadNewestWhole(),
                                                          "the run has not finished"));
   if (disk.Has(kJobFile)) {
-    ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(flags.folder));
+    ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(disk));
     RETURN_IF_ERROR(CheckSameJob(disk, checkpoint.manifest.job(), file.job));
   }
   if (!flags.checkpoint) {
@@ -66,6 +66,70 @@ absl::StatusOr<Checkpoint> ChosenCheckpoint(const ModelFlags& flags, const Disk&
                  FormatCount(checkpoint.manifest.position().version()));
   }
   return checkpoint;
+}
+
+absl::StatusOr<TrainedModel> LoadModel(const ModelFlags& flags, const Disk& disk) {
+  ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(disk));
+  if (IsExternal(file.job)) {
+    return BadInput(flags.folder.string(),
+                    ": its model is external, so only your program can run it; ",
+                    "`accrual export DIR FILE.safetensors` writes its weights for load_state_dict");
+  }
+  ASSIGN_OR_RETURN(const v1::ModelInfo info, ReadModelInfo(disk, file.job));
+  TrainedModel model{file.job, info.graph(), info.preprocessing(), {}};
+  if (!info.has_graph()) {
+    ASSIGN_OR_RETURN(model.graph, BuildGraph(file, model.preprocessing));
+  }
+  ASSIGN_OR_RETURN(const std::string_view name, ChosenFile(flags, disk));
+  if (name.empty()) {
+    ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, disk));
+    model.weights = checkpoint.buffers.front();
+    ASSIGN_OR_RETURN(model.tables, RowsOf(checkpoint.manifest, checkpoint.rows));
+  } else {
+    ASSIGN_OR_RETURN(model.weights, LoadWeights(disk, name, model.graph));
+    if (HasTableFiles(model.graph)) {
+      ASSIGN_OR_RETURN(model.tables, ReadTables(disk, model.graph, name, model.weights));
+    }
+  }
+  return model;
+}
+
+absl::Status CopyModel(const Disk& disk, std::string_view name, Disk& out,
+                       const std::string& out_name) {
+  ASSIGN_OR_RETURN(const Bytes bytes, disk.Read(name));
+  const absl::StatusOr<WeightsFile> weights = CheckWeightsFile(bytes.view);
+  RETURN_IF_ERROR(Annotate(weights.status(), disk.PathOf(name)));
+  const auto manifest = CheckpointStore(disk).NewestManifest().value_or(std::nullopt);
+  if (manifest ? HasTableFiles(manifest->graph()) : UpdateOfTables(disk, name).has_value()) {
+    // A script's tensors may have been laid out otherwise when the file was written.
+    if (manifest && !IsExternal(manifest->job()))
+      RETURN_IF_ERROR(CheckTablesBelong(disk, manifest->graph(), name, *weights));
+    RETURN_IF_ERROR(CopyTables(disk, name, out, out_name));
+  }
+  RETURN_IF_ERROR(disk.failure());
+  return out.Write(out_name, {bytes.view});
+}
+
+absl::Status SaveModel(const ModelFlags& flags, const Disk& disk, Disk& out,
+                       const std::string& out_name) {
+  // Checkpoints are enough: their manifest describes the tensors.
+  if (!disk.Has(kCheckpointFolder)) RETURN_IF_ERROR(LoadStoredJob(disk).status());
+  ASSIGN_OR_RETURN(const std::string_view name, ChosenFile(flags, disk));
+  if (!name.empty()) return DamageAsBadInput(CopyModel(disk, name, out, out_name));
+  ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, disk));
+  const v1::Graph& graph = checkpoint.manifest.graph();
+  ASSIGN_OR_RETURN(const RowSet tables, RowsOf(checkpoint.manifest, checkpoint.rows));
+  const v1::Graph whole = WithTableTensors(graph);
+  const HostBuffer weights = WidenWeights(whole, checkpoint.buffers.front());
+  for (const auto& [index, rows] : tables) {
+    if (whole.tables(index).has_tensor()) FillTensor(whole.tables(index), rows, weights);
+  }
+  if (HasTableFiles(graph)) {
+    RETURN_IF_ERROR(WriteTables(out, graph, out_name, checkpoint.manifest.position().version(),
+                                weights, tables));
+  }
+  ASSIGN_OR_RETURN(const Bytes constants, ReadConstants(disk, graph));
+  return SaveWeights(out, out_name, whole, weights, constants.view);
 }
 
 }  // namespace
@@ -76,64 +140,18 @@ void ModelFlags::AddTo(CLI::App& app) {
 }
 
 absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
-  ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(flags.folder));
-  if (IsExternal(file.job)) {
-    return BadInput(flags.folder.string(),
-                    ": its model is external, so only your program can run it; ",
-                    "`accrual export DIR FILE.safetensors` writes its weights for load_state_dict");
-  }
   const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
-  ASSIGN_OR_RETURN(const v1::ModelInfo info, ReadModelInfo(*disk, file.job));
-  TrainedModel model{file.job, info.graph(), info.preprocessing(), {}};
-  if (!info.has_graph()) {
-    ASSIGN_OR_RETURN(model.graph, BuildGraph(file, model.preprocessing));
-  }
-  ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
-  if (name.empty()) {
-    ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
-    model.weights = checkpoint.buffers.front();
-    ASSIGN_OR_RETURN(model.tables, RowsOf(checkpoint.manifest, checkpoint.rows));
-  } else {
-    ASSIGN_OR_RETURN(model.weights, LoadWeights(disk->PathOf(name), model.graph));
-    if (HasTableFiles(model.graph)) {
-      ASSIGN_OR_RETURN(model.tables, ReadTables(*disk, model.graph, name, model.weights));
-    }
-  }
+  absl::StatusOr<TrainedModel> model = LoadModel(flags, *disk);
+  RETURN_IF_ERROR(disk->failure());
   return model;
 }
 
 absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::path& file) {
   const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
-  // Checkpoints are enough: their manifest describes the tensors.
-  if (!disk->Has(kCheckpointFolder)) RETURN_IF_ERROR(LoadStoredJob(flags.folder).status());
   const std::unique_ptr<Disk> out = OpenDisk(file.has_parent_path() ? file.parent_path() : ".");
-  ASSIGN_OR_RETURN(const std::string_view name, WeightsFile(flags, *disk));
-  if (!name.empty()) {
-    ASSIGN_OR_RETURN(const Bytes bytes, disk->Read(name));
-    const auto manifest = CheckpointStore(*disk).NewestManifest().value_or(std::nullopt);
-    if (manifest ? HasTableFiles(manifest->graph()) : UpdateOfTables(*disk, name).has_value()) {
-      // That checks that they belong together.
-      if (manifest && !IsExternal(manifest->job()))
-        RETURN_IF_ERROR(LoadTrainedModel(flags).status());
-      RETURN_IF_ERROR(CopyTables(*disk, name, *out, file.filename().string()));
-    }
-    return out->Write(file.filename().string(), {bytes.view});
-  }
-  ASSIGN_OR_RETURN(const Checkpoint checkpoint, ChosenCheckpoint(flags, *disk));
-  const v1::Graph& graph = checkpoint.manifest.graph();
-  ASSIGN_OR_RETURN(const RowSet tables, RowsOf(checkpoint.manifest, checkpoint.rows));
-  const v1::Graph whole = WithTableTensors(graph);
-  const HostBuffer weights = HostBuffer::Filled(whole.size(), 0);
-  std::ranges::copy(checkpoint.buffers.front().span(), weights.data());
-  for (const auto& [index, rows] : tables) {
-    if (whole.tables(index).has_tensor()) FillTensor(whole.tables(index), rows, weights);
-  }
-  if (HasTableFiles(graph)) {
-    RETURN_IF_ERROR(WriteTables(*out, graph, file.filename().string(),
-                                checkpoint.manifest.position().version(), weights, tables));
-  }
-  ASSIGN_OR_RETURN(const Bytes constants, ReadConstants(*disk, graph));
-  return SaveWeights(*out, file.filename().string(), whole, weights, constants.view);
+  absl::Status saved = SaveModel(flags, *disk, *out, file.filename().string());
+  RETURN_IF_ERROR(disk->failure());
+  return saved;
 }
 
 absl::Status RunOverDataset(const ModelFlags& flags, const TrainedModel& model,

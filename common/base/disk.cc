@@ -13,6 +13,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <future>
 #include <mutex>
 #include <tuple>
 
@@ -209,6 +210,13 @@ class LocalDisk : public Disk {
 
 std::string TermFile(int shard, int64_t term) {
   return absl::StrCat(TermsOf(shard), "/term.", term);
+}
+
+absl::Status AwaitStored(Disk& disk) {
+  const auto stored = std::make_shared<std::promise<absl::Status>>();
+  std::future<absl::Status> answer = stored->get_future();
+  disk.WhenStored([stored](absl::Status status) { stored->set_value(std::move(status)); });
+  return answer.get();
 }
 
 absl::Status LockedOut(const Disk& disk) {

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -40,6 +41,24 @@ class Disk {
   // A file, or a folder that is empty. One that does not exist is no failure.
   virtual absl::Status Remove(std::string_view name) = 0;
 
+  // The next six matter for a bucket. There, a change returns once it is on a local disk, and is
+  // uploaded later, in order. Has and List answer from one listing and the disk's own changes.
+
+  virtual bool remote() const { return false; }
+  // Calls `then` once all changes so far would outlast this machine, or with the reason for giving
+  // up on that. A remote disk calls it on another thread, where it must not use the disk.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a remote disk keeps it.
+  virtual void WhenStored(std::function<void(absl::Status)> then) { then(absl::OkStatus()); }
+  // Waits until all changes are stored, and then sees those of other processes.
+  virtual absl::Status Refresh() const { return absl::OkStatus(); }
+  // Why the store could not be read. From then on Has means nothing, and all changes, Read and List
+  // fail with this, so that nobody acts on a file that only seemed to be missing.
+  virtual absl::Status failure() const { return absl::OkStatus(); }
+  // Of a checkpoint's file. It may leave out what follows the manifest.
+  virtual absl::StatusOr<Bytes> ReadHead(std::string_view name) const { return Read(name); }
+  // Whether that would not wait for the store.
+  virtual bool HasHeadAtHand(std::string_view /*name*/) const { return true; }
+
   // The rest is for the small files by which servers settle who holds a shard. Each call goes to
   // the store itself, past any cache or queue, and fails within seconds if that is down.
 
@@ -53,6 +72,9 @@ class Disk {
   // kNotFound only if the file does not exist.
   virtual absl::StatusOr<std::string> Get(std::string_view name) const = 0;
 };
+
+// Waits for Disk::WhenStored.
+absl::Status AwaitStored(Disk& disk);
 
 // How a change fails after another Disk has begun a later term.
 absl::Status LockedOut(const Disk& disk);

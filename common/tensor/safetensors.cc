@@ -1,15 +1,16 @@
 #include "common/tensor/safetensors.h"
 
 #include <hwy/base.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <memory>
 #include <nlohmann/json.hpp>
 
-#include "common/base/files.h"
 #include "common/base/status.h"
 #include "common/tensor/shape.h"
 
@@ -21,6 +22,47 @@ using Json = nlohmann::json;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 constexpr int kMaxHeaderDepth = 16;  // The format needs three levels.
+
+// What comes before the hash's digits.
+constexpr std::string_view kHashMark = R"("__metadata__":{"format":"pt","xxh3":")";
+// Stands for the digits while they are computed.
+constexpr std::string_view kBlankHash = "0000000000000000";
+// How SaveWeights begins a tensor's entry. The safetensors library begins with the type.
+constexpr std::string_view kOwnEntry = R"(:{"data_offsets":)";
+constexpr std::string_view kWrongHash =
+    "is damaged or truncated: it does not match its hash; restore it from a copy";
+
+std::string HashOf(const std::vector<std::string_view>& parts) {
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
+                                                                       XXH3_freeState);
+  XXH3_64bits_reset(state.get());
+  for (const std::string_view part : parts)
+    XXH3_64bits_update(state.get(), part.data(), part.size());
+  return absl::StrCat(absl::Hex(XXH3_64bits_digest(state.get()), absl::kZeroPad16));
+}
+
+enum class Hash : uint8_t { kNone, kRight, kWrong };
+
+// A program that edits the tensors may carry the metadata over, and that hash means nothing.
+Hash CheckHash(std::string_view file, std::string_view header) {
+  const size_t mark = header.find(kHashMark);
+  if (mark == std::string_view::npos || header.find(kOwnEntry) == std::string_view::npos)
+    return Hash::kNone;
+  const size_t begin = sizeof(uint64_t) + mark + kHashMark.size();
+  const std::string_view digits = file.substr(begin, kBlankHash.size());
+  return digits == HashOf({file.substr(0, begin), kBlankHash, file.substr(begin + digits.size())})
+             ? Hash::kRight
+             : Hash::kWrong;
+}
+
+// Its JSON. Empty if the file is too short for that.
+std::string_view HeaderOf(std::string_view file) {
+  uint64_t length = 0;
+  if (file.size() < sizeof(length)) return {};
+  std::memcpy(&length, file.data(), sizeof(length));
+  if (length > kMaxHeaderBytes || length > file.size() - sizeof(length)) return {};
+  return file.substr(sizeof(length), length);
+}
 
 // Returns whether there were just enough bytes.
 template <typename T>
@@ -139,7 +181,7 @@ std::string SafetensorsHeader(std::string json) {
 
 absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
                          const HostBuffer& weights, std::string_view constants) {
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  Json header = {{"__metadata__", {{"format", "pt"}, {"xxh3", kBlankHash}}}};
   std::vector<std::string_view> parts(1);  // The header comes first.
   std::deque<std::string> unpacked;
   const auto type_of = [](const v1::Parameter& tensor) {
@@ -169,31 +211,62 @@ absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& gra
       offset += size;
     }
   }
-  const std::string text = SafetensorsHeader(header.dump());
+  std::string text = SafetensorsHeader(header.dump());
   parts[0] = text;
+  HashOf(parts).copy(&text[text.find(kHashMark) + kHashMark.size()], kBlankHash.size());
   return disk.Write(name, parts);
+}
+
+absl::StatusOr<WeightsFile> CheckWeightsFile(std::string_view file) {
+  const absl::Status malformed = absl::DataLossError(
+      "is damaged: its header does not describe its bytes; restore it from a copy");
+  const std::string_view text = HeaderOf(file);
+  if (text.empty()) return malformed;
+  const Hash hash = CheckHash(file, text);
+  if (hash == Hash::kWrong) return absl::DataLossError(kWrongHash);
+  const std::string_view data = file.substr(sizeof(uint64_t) + text.size());
+  WeightsFile weights{{}, hash == Hash::kRight};
+  try {
+    absl::StatusOr<Json::object_t> header = ParseHeader(text);
+    if (!header.ok()) return malformed;
+    const auto metadata = header->extract("__metadata__");
+    // The damage is in the hash's own key.
+    if (!weights.has_hash && text.find(kOwnEntry) != std::string_view::npos && metadata &&
+        metadata.mapped() != Json{{"format", "pt"}}) {
+      return malformed;
+    }
+    size_t bytes = 0;
+    for (const auto& [name, entry] : *header) {
+      const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
+      if (begin > end || end > data.size()) return malformed;
+      weights.tensors[name] = data.substr(begin, end - begin);
+      bytes += end - begin;
+    }
+    if (bytes != data.size()) return malformed;
+  } catch (const Json::exception&) {
+    return malformed;
+  }
+  return weights;
 }
 
 absl::Status ReadWeights(std::string_view file, const v1::Graph& graph,
                          const std::vector<bool>& skipped, const HostBuffer& weights) {
-  uint64_t length = 0;
-  if (file.size() >= sizeof(length)) std::memcpy(&length, file.data(), sizeof(length));
-  if (length == 0 || length > kMaxHeaderBytes || length > file.size() - sizeof(length)) {
+  const std::string_view text = HeaderOf(file);
+  if (text.empty()) {
     return BadInput("is truncated or not a safetensors file; write one with ",
                     "safetensors.torch.save_file(model.state_dict(), path)");
   }
-  file.remove_prefix(sizeof(length));
+  const std::string_view data = file.substr(sizeof(uint64_t) + text.size());
   std::vector<std::string> problems;
   try {
-    ASSIGN_OR_RETURN(Json::object_t header, ParseHeader(file.substr(0, length)));
+    ASSIGN_OR_RETURN(Json::object_t header, ParseHeader(text));
     header.erase("__metadata__");
     for (int i = 0; i < graph.parameters_size(); ++i) {
       const v1::Parameter& parameter = graph.parameters(i);
       const auto entry = header.extract(parameter.name());
       if (skipped[i]) continue;
       const std::string problem =
-          entry ? CopyTensor(entry.mapped(), file.substr(length), parameter, weights)
-                : "is missing";
+          entry ? CopyTensor(entry.mapped(), data, parameter, weights) : "is missing";
       if (!problem.empty()) problems.push_back(absl::StrCat(parameter.name(), " ", problem));
     }
     for (const auto& [name, entry] : header) {
@@ -203,15 +276,17 @@ absl::Status ReadWeights(std::string_view file, const v1::Graph& graph,
   } catch (const Json::exception& error) {
     return BadInput("has a damaged header (", error.what(), "); copy or save the file again");
   }
+  if (CheckHash(file, text) == Hash::kWrong) return BadInput(kWrongHash);
   return problems.empty() ? absl::OkStatus() : BadInput(kDoesNotFit, absl::StrJoin(problems, "; "));
 }
 
-absl::StatusOr<HostBuffer> LoadWeights(const std::filesystem::path& path, const v1::Graph& graph) {
-  ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+absl::StatusOr<HostBuffer> LoadWeights(const Disk& disk, std::string_view name,
+                                       const v1::Graph& graph) {
+  ASSIGN_OR_RETURN(const Bytes file, disk.Read(name));
   HostBuffer weights = HostBuffer::Filled(graph.size(), 0);
   RETURN_IF_ERROR(
       Annotate(ReadWeights(file.view, graph, std::vector<bool>(graph.parameters_size()), weights),
-               path.string()));
+               disk.PathOf(name)));
   return weights;
 }
 

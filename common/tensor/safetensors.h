@@ -3,7 +3,8 @@
 
 #include <absl/status/statusor.h>
 
-#include <filesystem>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "common/base/disk.h"
@@ -28,17 +29,28 @@ void Decode(const v1::Parameter& constant, std::string_view constants, float* va
 std::string SafetensorsHeader(std::string json);
 
 // A tied tensor is stored under each of its names. Equal weights give equal bytes. Without
-// `constants`, the file leaves them out.
+// `constants`, the file leaves them out. Its metadata holds a hash of all its other bytes.
 absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& graph,
                          const HostBuffer& weights, std::string_view constants = {});
+
+// A whole file, as it lies in memory.
+struct WeightsFile {
+  std::map<std::string, std::string_view> tensors;
+  bool has_hash = false;  // One from an earlier release or another program has none.
+};
+
+// Fails with kDataLoss unless the file is whole and matches any hash that it has.
+absl::StatusOr<WeightsFile> CheckWeightsFile(std::string_view file);
 
 // How the error starts if a valid file has other tensors than the graph.
 inline constexpr std::string_view kDoesNotFit = "does not fit the job's layers and their names: ";
 
 // Reads tensors of any floating-point type into `weights`. The file must hold exactly the graph's
-// parameters, apart from those that are `skipped`; the error lists every difference.
+// parameters, apart from those that are `skipped`; the error lists every difference. It must also
+// match any hash that it has.
 absl::Status ReadWeights(std::string_view file, const v1::Graph& graph,
                          const std::vector<bool>& skipped, const HostBuffer& weights);
-absl::StatusOr<HostBuffer> LoadWeights(const std::filesystem::path& path, const v1::Graph& graph);
+absl::StatusOr<HostBuffer> LoadWeights(const Disk& disk, std::string_view name,
+                                       const v1::Graph& graph);
 
 }  // namespace accrual

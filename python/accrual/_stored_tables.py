@@ -1,6 +1,7 @@
 """Serves accrual.Embedding from the files of a finished run."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import safetensors
@@ -8,6 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from accrual._child import Child
 from accrual._embedding import TableModule, named_as_tables
 from accrual._settings import File
 from accrual.errors import UsageError
@@ -34,6 +36,19 @@ def _read_table(folder: Path, name: str, dim: int) -> list[tuple[Tensor, Tensor]
             raise ValueError(f"{file['name']} is not the file that the index lists")
         parts.append((stored["keys"], stored["values"]))
     return parts
+
+
+def _verify(folder: Path) -> None:
+    """The program compares the checksums, since Python has no XXH3."""
+    lines: list[str] = []
+    child = Child(
+        ["verify", str(folder.absolute())],
+        {},
+        subprocess.DEVNULL,
+        lambda _, text: lines.append(text),
+    )
+    if child.wait() != 0:
+        raise UsageError(lines[0] if lines else child.error)
 
 
 class _StoredRows:
@@ -98,5 +113,6 @@ def load_tables(model: nn.Module, run: File, *, best: bool | None = None) -> Non
     best = _holds_best(model, Path(run)) if best is None else best
     folder = Path(run, "best-tables" if best else "tables")
     loaded = {m: _StoredRows(folder, name, m.embedding_dim) for name, m in modules.items()}
+    _verify(folder)
     for module, rows in loaded.items():
         module.stored_rows = rows

@@ -26,6 +26,7 @@ absl::StatusOr<Bytes> ReadConstants(const Disk& disk, const v1::Graph& graph) {
   if (graph.constants().empty()) return Bytes{};
   absl::StatusOr<Bytes> file = disk.Read(kConstantsFile);
   if (file.ok() && HoldsConstants(file->view, graph)) return file;
+  RETURN_IF_ERROR(disk.failure());
   return BadInput(file.ok() ? disk.PathOf(kConstantsFile) + " is damaged" : file.status().message(),
                   "; it holds the model's frozen tensors, so restore it from a copy, or else the ",
                   "job must be trained again, with --overwrite");

@@ -30,13 +30,14 @@ absl::Status Damaged(const Disk& disk, const CheckpointName& name, std::string_v
 }
 
 // Returns the bytes after the manifest.
-absl::StatusOr<Bytes> Open(const Disk& disk, const CheckpointName& name, v1::Manifest& manifest) {
-  absl::StatusOr<Bytes> file = disk.Read(name.path());
+absl::StatusOr<Bytes> Open(const Disk& disk, const CheckpointName& name, absl::StatusOr<Bytes> file,
+                           v1::Manifest& manifest) {
+  RETURN_IF_ERROR(disk.failure());
   if (!file.ok()) return absl::DataLossError(file.status().message());
   Prefix prefix;
   if (file->view.size() < sizeof(prefix)) return Damaged(disk, name, "it is cut short");
   std::memcpy(&prefix, file->view.data(), sizeof(prefix));
-  const std::string_view head = file->view.substr(0, sizeof(prefix) + prefix.manifest_bytes);
+  const std::string_view head = file->view.substr(0, HeadBytes(file->view));
   if (prefix.magic != kMagic || prefix.checksum != Checksum(head.substr(kCheckedFrom))) {
     return Damaged(disk, name, "its manifest does not match its checksum");
   }
@@ -50,6 +51,27 @@ absl::StatusOr<Bytes> Open(const Disk& disk, const CheckpointName& name, v1::Man
   }
   file->view.remove_prefix(head.size());
   return file;
+}
+
+// Visits the bytes of each buffer, once they have proved sound.
+absl::Status VisitBuffers(const Disk& disk, const CheckpointName& name, v1::Manifest& manifest,
+                          absl::FunctionRef<void(std::string_view)> visit) {
+  ASSIGN_OR_RETURN(Bytes rest, Open(disk, name, disk.Read(name.path()), manifest));
+  const auto& checksums = manifest.checksums();
+  const size_t size = SizeOf(manifest.shard());
+  const size_t bytes = size * sizeof(float);
+  if (checksums.empty() || size > rest.view.size() ||
+      rest.view.size() != bytes * checksums.size()) {
+    return Damaged(disk, name, "it does not have the length that its manifest gives");
+  }
+  for (const uint64_t checksum : checksums) {
+    const std::string_view buffer = rest.view.substr(0, bytes);
+    if (Checksum(buffer) != checksum)
+      return Damaged(disk, name, "its tensors do not match their checksum");
+    visit(buffer);
+    rest.view.remove_prefix(bytes);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -112,34 +134,34 @@ absl::Status WriteCheckpoint(Disk& disk, Checkpoint checkpoint) {
   return disk.Write(CheckpointName::Of(manifest).path(), parts);
 }
 
+size_t HeadBytes(std::string_view start) {
+  Prefix prefix;
+  if (start.size() >= sizeof(prefix)) std::memcpy(&prefix, start.data(), sizeof(prefix));
+  return sizeof(prefix) + prefix.manifest_bytes;
+}
+
 absl::StatusOr<v1::Manifest> ReadManifest(const Disk& disk, const CheckpointName& name) {
   v1::Manifest manifest;
-  RETURN_IF_ERROR(Open(disk, name, manifest).status());
+  RETURN_IF_ERROR(Open(disk, name, disk.ReadHead(name.path()), manifest).status());
   return manifest;
 }
 
 absl::StatusOr<Checkpoint> ReadCheckpoint(const Disk& disk, const CheckpointName& name) {
   Checkpoint checkpoint;
-  ASSIGN_OR_RETURN(Bytes rest, Open(disk, name, checkpoint.manifest));
-  const auto& checksums = checkpoint.manifest.checksums();
-  const size_t size = SizeOf(checkpoint.manifest.shard());
-  const size_t bytes = size * sizeof(float);
-  if (checksums.empty() || size > rest.view.size() ||
-      rest.view.size() != bytes * checksums.size()) {
-    return Damaged(disk, name, "it does not have the length that its manifest gives");
-  }
-  for (const uint64_t checksum : checksums) {
-    const HostBuffer& buffer = checkpoint.buffers.emplace_back(HostBuffer::Allocate(size));
-    std::memcpy(buffer.data(), rest.view.data(), bytes);
-    rest.view.remove_prefix(bytes);
-    if (Checksum(buffer.bytes()) != checksum) {
-      return Damaged(disk, name, "its tensors do not match their checksum");
-    }
-  }
+  RETURN_IF_ERROR(VisitBuffers(disk, name, checkpoint.manifest, [&](std::string_view bytes) {
+    const HostBuffer& buffer =
+        checkpoint.buffers.emplace_back(HostBuffer::Allocate(bytes.size() / sizeof(float)));
+    bytes.copy(reinterpret_cast<char*>(buffer.data()), bytes.size());
+  }));
   for (const v1::RowFile& file : checkpoint.manifest.row_files()) {
     RETURN_IF_ERROR(ReadRowFile(disk, file, checkpoint.rows));
   }
   return checkpoint;
+}
+
+absl::Status CheckCheckpointFile(const Disk& disk, const CheckpointName& name) {
+  v1::Manifest manifest;
+  return VisitBuffers(disk, name, manifest, [](std::string_view) {});
 }
 
 }  // namespace accrual

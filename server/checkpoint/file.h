@@ -61,9 +61,14 @@ absl::Status WriteStartRows(Disk& disk, Checkpoint& checkpoint);
 // Fills in the checksums. The manifest's row files must have been written.
 absl::Status WriteCheckpoint(Disk& disk, Checkpoint checkpoint);
 
-// These two fail with kDataLoss if the file is damaged or unreadable, and count one of a later
-// format as bad input.
+// How many bytes a file that starts so has up to the end of its manifest.
+size_t HeadBytes(std::string_view start);
+
+// These three fail with kDataLoss if the file is damaged or unreadable, but not if its store is
+// down. They count one of a later format as bad input.
 absl::StatusOr<v1::Manifest> ReadManifest(const Disk& disk, const CheckpointName& name);
 absl::StatusOr<Checkpoint> ReadCheckpoint(const Disk& disk, const CheckpointName& name);
+// Without its row files, and without a copy.
+absl::Status CheckCheckpointFile(const Disk& disk, const CheckpointName& name);
 
 }  // namespace accrual

@@ -139,6 +139,7 @@ absl::Status ReadRowFile(const Disk& disk, const v1::RowFile& file, RowBlocks& b
     return absl::DataLossError(absl::StrCat(disk.PathOf(path), " is damaged: ", symptom));
   };
   absl::StatusOr<Bytes> rest = disk.Read(path);
+  RETURN_IF_ERROR(disk.failure());
   if (!rest.ok()) return absl::DataLossError(rest.status().message());
   if (std::ssize(rest->view) != file.bytes())
     return damaged("it does not have the length that the checkpoint gives");

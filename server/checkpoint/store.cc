@@ -52,6 +52,14 @@ absl::Status RemoveOld(Disk& disk, const v1::Order::Prune& order, const RowFiles
 
 }  // namespace
 
+std::string IncarnationFile(int shard) {
+  return absl::StrCat(kCheckpointFolder, "/incarnation.", shard);
+}
+
+bool HasServedFrom(const Disk& disk, int shard) {
+  return disk.Has(LockFile(shard)) || disk.Has(absl::StrCat(kTermsFolder, "/", shard));
+}
+
 bool HasAllShards(const CheckpointNames& names, const CheckpointName& any) {
   return std::ranges::all_of(std::views::iota(0, any.shards),
                              [&](int shard) { return names.contains(any.OfShard(shard)); });
@@ -158,7 +166,7 @@ absl::Status CheckpointStore::CheckGathered() const {
   const CheckpointName previous{older == names.begin() ? newest.id : std::prev(older)->id,
                                 newest.shards};
   for (int shard = 0; shard < newest.shards; ++shard) {
-    if (!disk_.Has(LockFile(shard)) && !names.contains(newest.OfShard(shard)) &&
+    if (!HasServedFrom(disk_, shard) && !names.contains(newest.OfShard(shard)) &&
         !names.contains(previous.OfShard(shard))) {
       return BadInput(disk_.PathOf(kCheckpointFolder), " has no recent file of shard ", shard,
                       " of ", newest.shards, ", such as ", newest.OfShard(shard).file(),
@@ -177,7 +185,7 @@ absl::Status CheckpointStore::NoneIsGood() const {
 
 ShardStore::ShardStore(const Runtime& runtime, int shard, int shards)
     : runtime_(runtime), shard_(shard), shards_(shards), files_(runtime.disk) {
-  const absl::StatusOr<Bytes> text = runtime.disk.Read(IncarnationFile());
+  const absl::StatusOr<Bytes> text = runtime.disk.Read(IncarnationFile(shard_));
   const std::pair<std::string_view, std::string_view> words =
       absl::StrSplit(text.ok() ? text->view : "", ' ');
   if (!absl::SimpleAtoi(words.first, &incarnation_) || !absl::SimpleHexAtoi(words.second, &run_)) {
@@ -204,7 +212,7 @@ void ShardStore::Enter(uint64_t run, int64_t incarnation) {
   run_ = run;
   incarnation_ = incarnation;
   const absl::Status status = runtime_.disk.Write(
-      IncarnationFile(), {absl::StrCat(incarnation, " ", absl::Hex(run), "\n")});
+      IncarnationFile(shard_), {absl::StrCat(incarnation, " ", absl::Hex(run), "\n")});
   if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
 }
 
@@ -221,10 +229,6 @@ void ShardStore::Prune(const v1::Order::Prune& order, const RowFiles& in_use) co
     if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
     return std::nullopt;
   });
-}
-
-std::string ShardStore::IncarnationFile() const {
-  return absl::StrCat(kCheckpointFolder, "/incarnation.", shard_);
 }
 
 }  // namespace accrual

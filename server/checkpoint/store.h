@@ -11,8 +11,13 @@
 
 namespace accrual {
 
-// In the output folder. Only a shard that has served from the folder has one there.
+// In the output folder.
 inline std::string LockFile(int shard) { return absl::StrCat(".lock.", shard); }
+
+std::string IncarnationFile(int shard);
+
+// Whether that shard has served from the folder, and so has written its files there.
+bool HasServedFrom(const Disk& disk, int shard);
 
 using CheckpointNames = std::set<CheckpointName>;
 
@@ -75,8 +80,6 @@ class ShardStore {
   void Prune(const v1::Order::Prune& order, const RowFiles& in_use) const;
 
  private:
-  std::string IncarnationFile() const;
-
   const Runtime& runtime_;
   const int shard_;
   const int shards_;

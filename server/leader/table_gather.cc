@@ -75,8 +75,7 @@ absl::StatusOr<std::optional<HostBuffer>> TableGather::Export(std::string_view w
   if (graph_.tables().empty()) return weights;
   if (!transfer_) {
     const auto state = std::make_shared<ExportState>(runtime_.disk, graph_, weights_file);
-    const HostBuffer whole = whole_weights_ = HostBuffer::Filled(state->whole.size(), 0);
-    std::ranges::copy(weights.span(), whole.data());
+    const HostBuffer whole = whole_weights_ = WidenWeights(state->whole, weights);
     const bool has_files = HasTableFiles(graph_);
     Begin({.write =
                [state, whole](int index, const RowBlocks& blocks) {

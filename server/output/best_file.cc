@@ -15,17 +15,17 @@ namespace {
 
 constexpr std::string_view kPrefix = "best-";
 
-std::string KeptName(uint64_t checksum) {
-  return absl::StrCat(kCheckpointFolder, "/", kPrefix, absl::Hex(checksum, absl::kZeroPad16),
-                      ".safetensors");
-}
-
 uint64_t ChecksumOf(const Disk& disk, std::string_view name) {
   const absl::StatusOr<Bytes> file = disk.Read(name);
   return file.ok() ? Checksum(file->view) : 0;
 }
 
 }  // namespace
+
+std::string BestFile::KeptName(uint64_t checksum) {
+  return absl::StrCat(kCheckpointFolder, "/", kPrefix, absl::Hex(checksum, absl::kZeroPad16),
+                      ".safetensors");
+}
 
 BestFile::BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed,
                    std::string_view constants)

@@ -16,6 +16,9 @@ namespace accrual {
 // where 0 is none.
 class BestFile {
  public:
+  // Where the file with that checksum is kept once it has a successor.
+  static std::string KeptName(uint64_t checksum);
+
   // Returns to the file that the resumed checkpoint names, if that is still there. The references
   // must outlive it.
   BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed,

@@ -27,18 +27,10 @@ absl::Status OwnFile(const std::string& path) {
                   "folder with --out");
 }
 
-// An empty object if there is none, or it is damaged.
-nlohmann::json ReadSummary(const Disk& disk) {
-  const absl::StatusOr<Bytes> file = disk.Read(kSummaryFile);
-  nlohmann::json summary = nlohmann::json::parse(file.ok() ? file->view : "", nullptr, false);
-  return summary.is_object() ? summary : nlohmann::json::object();
-}
-
 // From job.yaml, or from the checkpoints if only they were copied.
 absl::StatusOr<v1::Job> ReadStoredJob(const Disk& disk) {
   if (disk.Has(kJobFile)) {
-    ASSIGN_OR_RETURN(const Bytes text, disk.Read(kJobFile));
-    ASSIGN_OR_RETURN(const JobFile file, ParseJob(std::string(text.view), disk.PathOf(kJobFile)));
+    ASSIGN_OR_RETURN(const JobFile file, LoadStoredJob(disk));
     return file.job;
   }
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> manifest,
@@ -49,12 +41,20 @@ absl::StatusOr<v1::Job> ReadStoredJob(const Disk& disk) {
 
 }  // namespace
 
-absl::StatusOr<JobFile> LoadStoredJob(const std::filesystem::path& folder) {
-  if (access((folder / kJobFile).c_str(), F_OK) != 0) {
-    return BadInput(folder.string(), ": has no ", kJobFile,
+absl::StatusOr<JobFile> LoadStoredJob(const Disk& disk) {
+  if (!disk.Has(kJobFile)) {
+    RETURN_IF_ERROR(disk.failure());
+    return BadInput(disk.PathOf(""), ": has no ", kJobFile,
                     "; name a run's output folder, such as runs/NAME");
   }
-  return LoadJob(folder / kJobFile);
+  ASSIGN_OR_RETURN(const Bytes text, disk.Read(kJobFile));
+  return ParseJob(std::string(text.view), disk.PathOf(kJobFile));
+}
+
+nlohmann::json ReadSummary(const Disk& disk) {
+  const absl::StatusOr<Bytes> file = disk.Read(kSummaryFile);
+  nlohmann::json summary = nlohmann::json::parse(file.ok() ? file->view : "", nullptr, false);
+  return summary.is_object() ? summary : nlohmann::json::object();
 }
 
 absl::StatusOr<FileDescriptor> LockShard(const std::filesystem::path& folder, int shard) {
@@ -99,6 +99,7 @@ bool HoldsOwnReport(const Disk& disk) {
 absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
   ASSIGN_OR_RETURN(const CheckpointNames names, CheckpointStore(disk).ListAll());
   nlohmann::json summary = ReadSummary(disk);
+  RETURN_IF_ERROR(disk.failure());
   const bool has_weights =
       disk.Has(kModelFile) || disk.Has(kBestModelFile) ||
       std::ranges::any_of(names, [](const CheckpointName& name) { return name.id.version > 0; });
@@ -108,6 +109,7 @@ absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
   if (!has_weights && (failed_at_start || (names.empty() && !disk.Has(kMetricsFile))))
     return std::nullopt;
   absl::StatusOr<v1::Job> job = ReadStoredJob(disk);
+  RETURN_IF_ERROR(disk.failure());
   if (!job.ok()) {
     return BadInput(disk.PathOf(""), " holds a model of an unknown job (", job.status().message(),
                     "); choose another folder with --out, or replace it with --overwrite");
@@ -174,6 +176,8 @@ bool HoldsOtherText(const Disk& disk, const v1::Job& job) {
 }
 
 absl::Status ReopenFolder(Disk& disk, const v1::Job& job, const v1::Job& before) {
+  // First, since it promises a model.
+  RETURN_IF_ERROR(disk.Remove(kSummaryFile));
   // Keep the finished model when the job is extended.
   if (disk.Has(kModelFile) && Extends(job, before)) {
     const std::string end = MaxEpochs(job) > MaxEpochs(before)
@@ -186,11 +190,11 @@ absl::Status ReopenFolder(Disk& disk, const v1::Job& job, const v1::Job& before)
     }
     RETURN_IF_ERROR(disk.Rename(kModelFile, kept));
   }
-  RETURN_IF_ERROR(disk.Remove(kSummaryFile));
   if (!HoldsOwnReport(disk)) RETURN_IF_ERROR(disk.Remove(kReportFile));
   // A restart must not need space on a full disk.
   if (disk.Has(kJobFile) && !HoldsOtherText(disk, job)) return absl::OkStatus();
-  return disk.Write(kJobFile, {kJobHeader, WriteYaml(job)});
+  RETURN_IF_ERROR(disk.Write(kJobFile, {kJobHeader, WriteYaml(job)}));
+  return AwaitStored(disk);  // `train` restarts its servers from it.
 }
 
 }  // namespace accrual

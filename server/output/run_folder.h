@@ -5,6 +5,7 @@
 #include <absl/strings/str_cat.h>
 
 #include <filesystem>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string_view>
 
@@ -36,8 +37,21 @@ inline absl::Status Interrupted() {
   return absl::CancelledError(absl::StrCat("interrupted; ", kHowToResume));
 }
 
-// The job of the run in `folder`.
-absl::StatusOr<JobFile> LoadStoredJob(const std::filesystem::path& folder);
+// For a command that was given a damaged file, and ends with 2.
+inline absl::Status DamageAsBadInput(const absl::Status& status) {
+  return absl::IsDataLoss(status) ? absl::InvalidArgumentError(status.message()) : status;
+}
+template <typename T>
+absl::StatusOr<T> DamageAsBadInput(absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return DamageAsBadInput(result.status());
+}
+
+// The job of the run in that folder.
+absl::StatusOr<JobFile> LoadStoredJob(const Disk& disk);
+
+// An empty object if there is none, or it is damaged.
+nlohmann::json ReadSummary(const Disk& disk);
 
 // Creates the folder if needed. While the result lives, no other process can serve that shard
 // from it, and gets kUnavailable.

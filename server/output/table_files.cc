@@ -21,7 +21,6 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr std::string_view kExtension = ".safetensors";
-constexpr std::string_view kIndexFile = "/index.json";
 constexpr int kIndexFormat = 1;
 constexpr uint64_t kFileBytes = uint64_t{64} << 20;
 constexpr size_t kMaxNameBytes = 100;
@@ -46,12 +45,14 @@ std::string PrefixOf(const v1::Table& table) {
                       table.column().empty() ? "" : Escaped(table.column()) + ".");
 }
 
+uint64_t ChainChecksum(uint64_t so_far, std::string_view tensor) {
+  return XXH3_64bits_withSeed(tensor.data(), tensor.size(), so_far);
+}
+
 uint64_t ChecksumOfWeights(const v1::Graph& graph, const HostBuffer& weights) {
   uint64_t checksum = 0;
-  for (const v1::Parameter& tensor : graph.parameters()) {
-    const std::string bytes = StoredBytes(tensor, weights);
-    checksum = XXH3_64bits_withSeed(bytes.data(), bytes.size(), checksum);
-  }
+  for (const v1::Parameter& tensor : graph.parameters())
+    checksum = ChainChecksum(checksum, StoredBytes(tensor, weights));
   return checksum;
 }
 
@@ -67,15 +68,15 @@ std::string HeaderOf(size_t rows, size_t dim) {
 
 // Null if there is none, or it is no index.
 Json ReadIndex(const Disk& disk, const std::string& folder) {
-  const absl::StatusOr<Bytes> file = disk.Read(absl::StrCat(folder, kIndexFile));
+  const absl::StatusOr<Bytes> file = disk.Read(absl::StrCat(folder, kTablesIndexFile));
   Json index = Json::parse(file.ok() ? file->view : "", nullptr, false);
   return index.is_object() && index["update"].is_number_integer() ? index : Json();
 }
 
-absl::Status NoTables(const Disk& disk, std::string_view weights_file) {
-  return BadInput(disk.PathOf(absl::StrCat(TablesFolderOf(weights_file), kIndexFile)),
-                  " is missing or damaged, and ", weights_file,
-                  " needs its tables; copy that folder too, or let the run finish");
+absl::Status NoIndex(const Disk& disk, const std::string& folder) {
+  return absl::DataLossError(absl::StrCat(
+      disk.PathOf(absl::StrCat(folder, kTablesIndexFile)), " is missing or damaged, and the ",
+      "weights need their tables; copy that folder too, or let the run finish"));
 }
 
 // From the tables' folder. An index that was edited cannot lead out of it.
@@ -90,24 +91,28 @@ std::vector<std::string> FilesOf(const Json& index) {
   return names;
 }
 
+absl::Status OfOtherWeights(const Disk& disk, std::string_view weights_file) {
+  return absl::DataLossError(absl::StrCat(disk.PathOf(TablesFolderOf(weights_file)),
+                                          " belongs to other weights than ", weights_file,
+                                          "; take both from one run, or let the run finish"));
+}
+
 // May throw Json::exception.
-absl::StatusOr<RowBlocks> ReadRows(const Disk& disk, const std::string& folder, const Json& entry,
-                                   int table, size_t dim) {
-  const std::string path = absl::StrCat(folder, "/", entry.at("name").get<std::string>());
-  ASSIGN_OR_RETURN(const Bytes file, disk.Read(path));
-  const auto rows = std::min(entry.at("rows").get<size_t>(), file.view.size());
-  const size_t keys = HeaderOf(rows, dim).size();
-  const size_t values = keys + rows * sizeof(int64_t);
-  if (file.view.size() != values + rows * dim * sizeof(float) ||
-      entry.at("checksum") != Hex(Checksum(file.view))) {
-    return BadInput(disk.PathOf(path), " is damaged or was changed; restore it from a copy");
-  }
+TablesIndex::File FileOf(const Json& entry, size_t dim) {
+  return {entry.at("name"), entry.at("rows"), dim, entry.at("checksum")};
+}
+
+absl::StatusOr<RowBlocks> ReadRows(const Disk& disk, const std::string& folder,
+                                   const TablesIndex::File& entry, int table) {
+  ASSIGN_OR_RETURN(const Bytes file, DamageAsBadInput(ReadTableFile(disk, folder, entry)));
+  const size_t keys = HeaderOf(entry.rows, entry.dim).size();
+  const size_t values = keys + entry.rows * sizeof(int64_t);
   std::vector<RowId> ids;
   AppendIds(file.view.substr(keys, values - keys), ids);
   for (RowId& id : ids) id = IdOfKey(static_cast<int64_t>(id));
   RowBlocks blocks;
   // The header's length is a multiple of 8, so the values are aligned.
-  AppendStartRows(table, dim, ids, reinterpret_cast<const float*>(file.view.data() + values),
+  AppendStartRows(table, entry.dim, ids, reinterpret_cast<const float*>(file.view.data() + values),
                   blocks);
   return blocks;
 }
@@ -131,6 +136,12 @@ v1::Graph WithTableTensors(v1::Graph graph) {
     graph.set_size(graph.size() + ElementCount(table.tensor().shape()));
   }
   return graph;
+}
+
+HostBuffer WidenWeights(const v1::Graph& whole, const HostBuffer& weights) {
+  HostBuffer wide = HostBuffer::Filled(whole.size(), 0);
+  std::ranges::copy(weights.span(), wide.data());
+  return wide;
 }
 
 void FillTensor(const v1::Table& table, const RowList& rows, const HostBuffer& weights) {
@@ -185,7 +196,7 @@ absl::Status TableFilesWriter::Finish(int64_t update, const HostBuffer& weights)
   for (const Json& table : tables_) {
     if (!table.at("files").empty()) index["tables"].push_back(table);
   }
-  return disk_.Write(absl::StrCat(folder_, kIndexFile), {index.dump(2), "\n"});
+  return disk_.Write(absl::StrCat(folder_, kTablesIndexFile), {index.dump(2), "\n"});
 }
 
 absl::Status WriteTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file,
@@ -214,9 +225,9 @@ std::optional<int64_t> UpdateOfTables(const Disk& disk, std::string_view weights
 absl::StatusOr<std::set<int>> VisitTables(const Disk& disk, const v1::Graph& graph,
                                           std::string_view weights_file, RowBlockSink visit) {
   const std::string folder = TablesFolderOf(weights_file);
-  const std::string path = disk.PathOf(absl::StrCat(folder, kIndexFile));
+  const std::string path = disk.PathOf(absl::StrCat(folder, kTablesIndexFile));
   const Json index = ReadIndex(disk, folder);
-  if (index.is_null()) return NoTables(disk, weights_file);
+  if (index.is_null()) return DamageAsBadInput(NoIndex(disk, folder));
   std::set<int> found;
   try {
     if (index.at("format") > kIndexFormat)
@@ -231,7 +242,8 @@ absl::StatusOr<std::set<int>> VisitTables(const Disk& disk, const v1::Graph& gra
         }
         found.insert(i);
         for (const Json& file : stored.at("files")) {
-          ASSIGN_OR_RETURN(const RowBlocks blocks, ReadRows(disk, folder, file, i, table.dim()));
+          ASSIGN_OR_RETURN(const RowBlocks blocks,
+                           ReadRows(disk, folder, FileOf(file, table.dim()), i));
           RETURN_IF_ERROR(visit(blocks));
         }
       }
@@ -254,32 +266,87 @@ absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
   const std::string folder = TablesFolderOf(weights_file);
   if (std::ssize(found) != graph.tables_size() ||
       ReadIndex(disk, folder)["weights_checksum"] != Hex(ChecksumOfWeights(graph, weights))) {
-    return BadInput(disk.PathOf(folder), " belongs to other weights than ", weights_file,
-                    "; take both from one run, or let the run finish");
+    return DamageAsBadInput(OfOtherWeights(disk, weights_file));
   }
   RowSet tables;
   for (const int table : found) tables[table] = SortedRows(std::exchange(by_table[table], {}));
   return tables;
 }
 
+absl::StatusOr<TablesIndex> ReadTablesIndex(const Disk& disk, const std::string& folder) {
+  const Json json = ReadIndex(disk, folder);
+  if (json.is_null()) return NoIndex(disk, folder);
+  try {
+    if (json.at("format").get<int>() > kIndexFormat) {
+      return BadInput(disk.PathOf(absl::StrCat(folder, kTablesIndexFile)),
+                      " is from a newer release; upgrade accrual");
+    }
+    TablesIndex index{json.at("weights_checksum"), {}};
+    for (const Json& table : json.at("tables")) {
+      for (const Json& entry : table.at("files")) {
+        const TablesIndex::File& file = index.files.emplace_back(FileOf(entry, table.at("dim")));
+        if (file.name.find("../") != std::string::npos) return NoIndex(disk, folder);
+      }
+    }
+    return index;
+  } catch (const Json::exception&) {
+    return NoIndex(disk, folder);
+  }
+}
+
+absl::StatusOr<Bytes> ReadTableFile(const Disk& disk, const std::string& folder,
+                                    const TablesIndex::File& file) {
+  const std::string path = absl::StrCat(folder, "/", file.name);
+  absl::StatusOr<Bytes> bytes = disk.Read(path);
+  RETURN_IF_ERROR(disk.failure());
+  if (!bytes.ok()) return absl::DataLossError(bytes.status().message());
+  const std::string header = HeaderOf(file.rows, file.dim);
+  const size_t size = bytes->view.size();
+  if (file.rows > size || !bytes->view.starts_with(header) ||
+      size != header.size() + file.rows * (sizeof(int64_t) + file.dim * sizeof(float)) ||
+      file.checksum != Hex(Checksum(bytes->view))) {
+    return absl::DataLossError(disk.PathOf(path) +
+                               " is damaged or was changed; restore it from a copy");
+  }
+  return bytes;
+}
+
+absl::Status CheckTablesBelong(const Disk& disk, const v1::Graph& graph,
+                               std::string_view weights_file, const WeightsFile& weights) {
+  ASSIGN_OR_RETURN(const TablesIndex index, ReadTablesIndex(disk, TablesFolderOf(weights_file)));
+  uint64_t checksum = 0;
+  for (const v1::Parameter& tensor : graph.parameters()) {
+    const auto found = weights.tensors.find(tensor.name());
+    if (found == weights.tensors.end()) return OfOtherWeights(disk, weights_file);
+    checksum = ChainChecksum(checksum, found->second);
+  }
+  return index.weights_checksum == Hex(checksum) ? absl::OkStatus()
+                                                 : OfOtherWeights(disk, weights_file);
+}
+
 absl::Status CopyTables(const Disk& from, std::string_view from_file, Disk& to,
                         std::string_view to_file) {
   const std::string source = TablesFolderOf(from_file);
   const std::string target = TablesFolderOf(to_file);
-  const Json index = ReadIndex(from, source);
-  if (index.is_null()) return NoTables(from, from_file);
-  if (index == ReadIndex(to, target)) return absl::OkStatus();
-  RETURN_IF_ERROR(RemoveTables(to, to_file));
-  for (const std::string& name : FilesOf(index)) {
-    ASSIGN_OR_RETURN(const Bytes file, from.Read(absl::StrCat(source, "/", name)));
-    RETURN_IF_ERROR(to.Write(absl::StrCat(target, "/", name), {file.view}));
+  const Json text = ReadIndex(from, source);
+  ASSIGN_OR_RETURN(const TablesIndex index, ReadTablesIndex(from, source));
+  // Tables that are there must not give way to damaged ones.
+  if (const Json present = ReadIndex(to, target); !present.is_null()) {
+    for (const TablesIndex::File& file : index.files)
+      RETURN_IF_ERROR(ReadTableFile(from, source, file).status());
+    if (present == text) return absl::OkStatus();
+    RETURN_IF_ERROR(RemoveTables(to, to_file));
   }
-  return to.Write(absl::StrCat(target, kIndexFile), {index.dump(2), "\n"});
+  for (const TablesIndex::File& file : index.files) {
+    ASSIGN_OR_RETURN(const Bytes bytes, ReadTableFile(from, source, file));
+    RETURN_IF_ERROR(to.Write(absl::StrCat(target, "/", file.name), {bytes.view}));
+  }
+  return to.Write(absl::StrCat(target, kTablesIndexFile), {text.dump(2), "\n"});
 }
 
 absl::Status ClearTables(Disk& disk, const v1::Graph& graph, std::string_view weights_file) {
   const std::string root = TablesFolderOf(weights_file);
-  RETURN_IF_ERROR(disk.Remove(absl::StrCat(root, kIndexFile)));
+  RETURN_IF_ERROR(disk.Remove(absl::StrCat(root, kTablesIndexFile)));
   for (const v1::Table& table : graph.tables()) {
     const std::string folder = absl::StrCat(root, "/", Escaped(table.name()));
     ASSIGN_OR_RETURN(const std::vector<std::string> names, disk.List(folder));
@@ -306,7 +373,7 @@ absl::Status RemoveTables(Disk& disk, std::string_view weights_file) {
     RETURN_IF_ERROR(disk.Remove(absl::StrCat(folder, "/", name)));
     disk.Remove(absl::StrCat(folder, "/", name.substr(0, name.find('/')))).IgnoreError();
   }
-  RETURN_IF_ERROR(disk.Remove(absl::StrCat(folder, kIndexFile)));
+  RETURN_IF_ERROR(disk.Remove(absl::StrCat(folder, kTablesIndexFile)));
   disk.Remove(folder).IgnoreError();
   return absl::OkStatus();
 }

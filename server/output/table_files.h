@@ -9,6 +9,7 @@
 #include <string>
 
 #include "common/base/disk.h"
+#include "common/tensor/safetensors.h"
 #include "server/checkpoint/row_file.h"
 
 namespace accrual {
@@ -21,6 +22,9 @@ bool HasTableFiles(const v1::Graph& graph);
 
 // The graph with those tensors after its parameters, as the files of weights hold them.
 v1::Graph WithTableTensors(v1::Graph graph);
+
+// The weights in that layout, with zeros for the tables' tensors.
+HostBuffer WidenWeights(const v1::Graph& whole, const HostBuffer& weights);
 
 // Writes such a table's rows to their place in those weights. `table` is of that graph.
 void FillTensor(const v1::Table& table, const RowList& rows, const HostBuffer& weights);
@@ -61,6 +65,30 @@ absl::StatusOr<std::set<int>> VisitTables(const Disk& disk, const v1::Graph& gra
 absl::StatusOr<RowSet> ReadTables(const Disk& disk, const v1::Graph& graph,
                                   std::string_view weights_file, const HostBuffer& weights);
 
+// What the index of a folder of tables says.
+struct TablesIndex {
+  struct File {
+    std::string name;  // From the folder.
+    size_t rows = 0;
+    size_t dim = 0;
+    std::string checksum;
+  };
+
+  std::string weights_checksum;
+  std::vector<File> files;
+};
+
+inline constexpr std::string_view kTablesIndexFile = "/index.json";
+
+// These three fail with kDataLoss for what is missing or damaged, and load no rows.
+absl::StatusOr<TablesIndex> ReadTablesIndex(const Disk& disk, const std::string& folder);
+absl::StatusOr<Bytes> ReadTableFile(const Disk& disk, const std::string& folder,
+                                    const TablesIndex::File& file);
+// Whether the tables were written with these weights.
+absl::Status CheckTablesBelong(const Disk& disk, const v1::Graph& graph,
+                               std::string_view weights_file, const WeightsFile& weights);
+
+// Checks each file too.
 absl::Status CopyTables(const Disk& from, std::string_view from_file, Disk& to,
                         std::string_view to_file);
 

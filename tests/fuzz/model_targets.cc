@@ -130,7 +130,11 @@ FuzzTarget SafetensorsTarget() {
   const Model model = MakeModel(kSmallJob);
   MemoryDisk disk;
   ABSL_CHECK_OK(SaveWeights(disk, "file", model.graph, model.weights));
-  return {"safetensors", {disk.files["file"]}, [model](std::string_view file) {
+  // A hash would stop every change.
+  std::string unhashed = disk.files["file"];
+  unhashed[unhashed.find("xxh3")] = 'y';
+  return {"safetensors", {disk.files["file"], unhashed}, [model](std::string_view file) {
+            CheckWeightsFile(file).IgnoreError();
             RETURN_IF_ERROR(ReadWeights(file, model.graph, {false, false}, model.weights));
             ABSL_CHECK(std::ranges::all_of(model.weights.span(),
                                            [](float x) { return std::isfinite(x); }));
