@@ -5,10 +5,12 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/command.h"
+#include "cli/flags/bucket_flags.h"
 #include "cli/runs/comparison.h"
 #include "common/base/files.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "server/bucket/open_folder.h"
 #include "server/monitoring/history.h"
 #include "server/monitoring/line.h"
 #include "server/monitoring/page.h"
@@ -24,6 +26,7 @@ struct Flags {
   std::optional<double> target;
   bool json = false;
   std::filesystem::path html;
+  BucketOptions bucket = ReadersBucketOptions();
 };
 
 std::vector<std::string> ToRow(const RunGroup& group) {
@@ -65,8 +68,9 @@ Json ToJson(const RunGroup& group) {
           {"seconds_to_target", group.seconds_to_target ? Json(*group.seconds_to_target) : Json()}};
 }
 
-absl::Status WritePage(const std::filesystem::path& path, const std::vector<RunGroup>& groups,
+absl::Status WritePage(const Flags& flags, const std::vector<RunGroup>& groups,
                        const std::vector<std::vector<std::string>>& rows) {
+  const std::filesystem::path& path = flags.html;
   if (const absl::StatusOr<Bytes> old = MapFile(path);
       old.ok() && !old->view.empty() && !old->view.starts_with(kPageHeader)) {
     return BadInput(path.string(), " exists, and is no page of Accrual's; choose another name");
@@ -74,7 +78,7 @@ absl::Status WritePage(const std::filesystem::path& path, const std::vector<RunG
   Json runs = Json::array();
   for (const RunGroup& group : groups) {
     for (const std::filesystem::path& folder : group.folders) {
-      ASSIGN_OR_RETURN(const Bytes lines, OpenDisk(folder)->Read(kMetricsFile));
+      ASSIGN_OR_RETURN(const Bytes lines, OpenFolder(folder, flags.bucket)->Read(kMetricsFile));
       History history;
       ForEachLine(lines.view, [&](const Line& line) { history.Add(line); });
       runs.push_back(history.ToJson());
@@ -93,7 +97,7 @@ absl::Status WritePage(const std::filesystem::path& path, const std::vector<RunG
 absl::Status Run(const Flags& flags) {
   std::vector<RunReport> reports;
   for (const std::filesystem::path& folder : flags.folders) {
-    ASSIGN_OR_RETURN(reports.emplace_back(), ReadRunReport(*OpenDisk(folder)));
+    ASSIGN_OR_RETURN(reports.emplace_back(), ReadRunReport(*OpenFolder(folder, flags.bucket)));
   }
   const std::optional<double> target = flags.target ? flags.target : DefaultTarget(reports);
   const std::vector<RunGroup> groups = GroupRuns(reports, target);
@@ -101,7 +105,7 @@ absl::Status Run(const Flags& flags) {
       {"job", "runs", "accuracy", "loss", "staleness", "examples/s",
        target ? absl::StrFormat("time to %g%%", 100 * *target) : "time to accuracy"}};
   for (const RunGroup& group : groups) rows.push_back(ToRow(group));
-  if (!flags.html.empty()) RETURN_IF_ERROR(Annotate(WritePage(flags.html, groups, rows), "--html"));
+  if (!flags.html.empty()) RETURN_IF_ERROR(Annotate(WritePage(flags, groups, rows), "--html"));
   if (flags.json) {
     Json json = {{"target", target ? Json(*target) : Json()}, {"groups", Json::array()}};
     for (const RunGroup& group : groups) json["groups"].push_back(ToJson(group));
@@ -125,6 +129,7 @@ Command AddCompare(CLI::App& app) {
   command->add_flag("--json", flags->json, "Prints JSON");
   command->add_option("--html", flags->html, "Also writes a page that overlays their curves")
       ->type_name("FILE");
+  AddBucketFlags(*command, flags->bucket);
   return {command, [flags](Console&) { return Run(*flags); }};
 }
 

@@ -6,6 +6,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "model/onnx/export.h"
+#include "server/bucket/open_folder.h"
 #include "server/output/run_folder.h"
 
 namespace accrual {
@@ -43,6 +44,8 @@ absl::Status ExportWeights(const Flags& flags) {
 }
 
 absl::Status Run(const Flags& flags) {
+  if (IsBucket(flags.file))
+    return BadInput("FILE must be local; export it here, and then copy it to the bucket");
   if (flags.file.extension() == ".safetensors") return ExportWeights(flags);
   ASSIGN_OR_RETURN(const TrainedModel model, LoadTrainedModel(flags.model));
   if (!flags.overwrite) RETURN_IF_ERROR(CheckReplaceable(flags.file, model.job));

@@ -16,6 +16,7 @@
 #include "cli/flags/server_flags.h"
 #include "cli/flags/starting_point.h"
 #include "cli/runs/run_report.h"
+#include "cli/runs/uploads.h"
 #include "common/base/blocking_queue.h"
 #include "common/base/files.h"
 #include "common/base/host.h"
@@ -228,13 +229,15 @@ absl::StatusOr<std::vector<Event>> AwaitScript(const Server& server, JobFile& jo
     return wished.empty() ? DefaultFolder(whole) : std::filesystem::path(wished);
   };
   const bool launched = flags.supervised || flags.until_eof;
-  ScriptWaiter waiter(
-      job, server.loop.runtime().clock,
-      {.default_slots = launched ? std::optional(flags.min_workers) : std::nullopt,
-       .open_folder = [&](const auto&... place) { return OpenDisk(folder_of(place...)); },
-       .overwrite = flags.serving.overwrite,
-       .worker_timeout = flags.worker_timeout,
-       .shards = flags.shards()});
+  ScriptWaiter waiter(job, server.loop.runtime().clock,
+                      {.default_slots = launched ? std::optional(flags.min_workers) : std::nullopt,
+                       .open_folder =
+                           [&](const auto&... place) {
+                             return OpenFolder(folder_of(place...), flags.serving.bucket);
+                           },
+                       .overwrite = flags.serving.overwrite,
+                       .worker_timeout = flags.worker_timeout,
+                       .shards = flags.shards()});
   RETURN_IF_ERROR(server.loop.Run(waiter));
   out = folder_of(job.job, waiter.out());
   if (std::error_code ignored;
@@ -347,7 +350,7 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
   BlockingQueue<Event> events;
   const StopWatcher stop_watcher([&] { events.Push(event::Interrupt{}); }, flags.until_eof);
   const FileDescriptor supervisor_pipe(flags.supervisor_fd);
-  const std::unique_ptr<Disk> disk = OpenDisk(folder);
+  const auto disk = std::make_unique<OutputFolder>(folder, flags.serving.bucket);
   FileDescriptor lock;  // It must outlast the watcher, which writes the last file.
   MetricsWatcher watcher(*disk);
   ASSIGN_OR_RETURN(const Credentials given,
@@ -360,7 +363,7 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
   if (monitor) listen.page_url = monitor->url();
   EventLoop loop(*disk, events, table_memory);
   const Server server{flags, listen, supervisor_pipe, watcher, loop};
-  const absl::Status outcome = [&]() -> absl::Status {
+  absl::Status outcome = [&]() -> absl::Status {
     const bool leads = job && flags.index() == 0;
     std::vector<Event> earlier;
     if (leads && job->file.incomplete) {
@@ -368,10 +371,14 @@ absl::Status Run(const ServerFlags& flags, Console& console) {
     }
     const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out",
                        &earlier};
-    ASSIGN_OR_RETURN(lock,
-                     Await(flags, wait, events, [&] { return LockShard(out, flags.index()); }));
+    if (!IsBucket(out)) {
+      ASSIGN_OR_RETURN(lock,
+                       Await(flags, wait, events, [&] { return LockShard(out, flags.index()); }));
+    }
+    if (leads && !flags.serving.overwrite) RETURN_IF_ERROR(UploadKeptResults(*disk));
     return leads ? Lead(server, *job, std::move(earlier), console) : Follow(server, job);
   }();
+  outcome = EndUploads(*disk, loop.runtime(), watcher, flags.index() == 0, outcome);
   return flags.supervised && absl::IsCancelled(outcome) ? absl::CancelledError("") : outcome;
 }
 

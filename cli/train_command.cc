@@ -96,6 +96,9 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
   std::vector<std::string> every_server = {absl::StrCat("--lease=", serving.lease_seconds),
                                            absl::StrCat("--hang-timeout=", serving.hang_timeout),
                                            "--transport=" + serving.transport};
+  every_server.push_back(absl::StrCat("--store-timeout=", serving.bucket.timeout_seconds));
+  if (!serving.bucket.staging.empty())
+    every_server.push_back("--staging=" + serving.bucket.staging.string());
   // The servers share this host with each other, and with the workers.
   ASSIGN_OR_RETURN(const size_t table_memory, serving.TableMemory(0.6 / flags.servers));
   every_server.push_back(absl::StrCat("--table-memory=", table_memory));

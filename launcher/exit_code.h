@@ -13,6 +13,8 @@ inline constexpr int kExitFailed = 1;
 inline constexpr int kExitBadInput = 2;
 // Of a worker. python/accrual/_sentinel.py and deploy/slurm/train.sbatch have the same number.
 inline constexpr int kExitHung = 62;
+// Of a server whose results are only on its own disk. python/accrual/_own_server.py has it too.
+inline constexpr int kExitNotUploaded = 74;
 inline constexpr int kExitInterrupted = 75;
 
 inline constexpr std::string_view kExitCodePayload = "accrual/exit-code";
@@ -35,6 +37,7 @@ inline int ExitCodeOf(const absl::Status& status) {
 inline absl::Status StatusOfExitCode(int code) {
   if (code == kExitDone) return absl::OkStatus();
   if (code == kExitBadInput) return absl::InvalidArgumentError("");
+  if (code == kExitNotUploaded) return WithExitCode(absl::UnknownError(""), code);
   return code == kExitInterrupted ? absl::CancelledError("") : absl::UnknownError("");
 }
 

@@ -89,7 +89,8 @@ class Supervisor {
       std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0}};
       for (const Process& process : processes_)
         watched.push_back({process.child.pipe().get(), POLLIN, 0});
-      if (!Await(watched, stop_ ? kCheckpointGraceMs : -1)) leader().Signal(SIGKILL);
+      // After the job, the leader limits its own wait for the uploads.
+      if (!Await(watched, stop_ && !finished_ ? kCheckpointGraceMs : -1)) leader().Signal(SIGKILL);
       // First, since Ctrl-C reaches the children too, and they are not to be restarted.
       if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) OnSignal();
       if (watched[1].revents != 0) OnLeaderOutput();
@@ -104,7 +105,7 @@ class Supervisor {
     StopChildren();
     const int result = leader().result();
     if (result == kExitDone) return late_failure_;
-    if (stop_) return *stop_;
+    if (stop_ && result != kExitNotUploaded) return *stop_;
     if (result == kExitInterrupted) return Interrupted();
     return StatusOfExitCode(result);
   }
@@ -221,7 +222,7 @@ class Supervisor {
     }
     // After one of its own exit codes, it has already printed the error.
     const int result = leader().result();
-    if (!leader().running() && !stop_ && result != kExitInterrupted &&
+    if (!leader().running() && !stop_ && result != kExitInterrupted && result != kExitNotUploaded &&
         (result < 0 || result > kExitBadInput)) {
       Replace(0);
     }

@@ -114,6 +114,10 @@ class Store(contextlib.ExitStack):
         while server.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 self.request("PUT", "/ready", allowed=409)
+                # Once it has made a volume, it holds writes until 15 s after its start, which
+                # a client that gives up within seconds would take for an outage.
+                for _ in range(3):
+                    self.request("PUT", "/ready/ready", body=bytes(4096))
                 return
             # It has no event for being ready.
             time.sleep(0.1)

@@ -7,8 +7,27 @@
 #include "common/job/columns.h"
 #include "common/tensor/shape.h"
 #include "model/job_graph.h"
+#include "server/bucket/open_folder.h"
+#include "server/output/run_folder.h"
 
 namespace accrual {
+namespace {
+
+absl::StatusOr<JobFile> Load(const JobFlags& flags) {
+  if (flags.path.empty()) return JobFromScript(flags.overrides);
+  const std::filesystem::path path = flags.path;
+  if (!IsBucket(path)) return LoadJob(path, flags.overrides);
+  // `train` restarts a server from a run's own file, which names the folder of its paths.
+  const std::unique_ptr<Disk> disk = OpenFolder(path.parent_path(), {});
+  ASSIGN_OR_RETURN(const Bytes text, disk->Read(path.filename().string()));
+  if (!text.view.starts_with(kJobHeader)) {
+    return BadInput(path.string(), ": only a run's own ", kJobFile,
+                    " can be read from a bucket; copy this one to a local folder");
+  }
+  return ParseJob(std::string(text.view), path, flags.overrides);
+}
+
+}  // namespace
 
 void JobFlags::AddTo(CLI::App& app, bool needs_path) {
   app.add_option("JOB", path,
@@ -22,8 +41,7 @@ void JobFlags::AddTo(CLI::App& app, bool needs_path) {
 
 absl::StatusOr<CheckedJob> LoadAndCheck(const JobFlags& flags, bool skip_onnx) {
   CheckedJob job;
-  ASSIGN_OR_RETURN(job.file, flags.path.empty() ? JobFromScript(flags.overrides)
-                                                : LoadJob(flags.path, flags.overrides));
+  ASSIGN_OR_RETURN(job.file, Load(flags));
   if (!IsExternal(job.file.job) && !FollowsColumns(job.file.job) &&
       (!skip_onnx || !job.file.job.model().has_onnx())) {
     ASSIGN_OR_RETURN(job.graph, BuildGraph(job.file, &job.file.warnings));

@@ -73,10 +73,12 @@ absl::StatusOr<size_t> ServingFlags::TableMemory(double default_share) const {
 }
 
 void ServingFlags::AddTo(CLI::App& app) {
-  app.add_option("--out", out, "The output folder (default: runs/NAME)")->type_name("DIR");
+  app.add_option("--out", out, "The output folder, or s3://BUCKET/FOLDER (default: runs/NAME)")
+      ->type_name("DIR");
   app.add_flag("--overwrite", overwrite, "Replaces the run in the output folder");
   app.add_option("--resume-from", resume_from, "Starts a new folder from that run's checkpoint")
       ->type_name("DIR");
+  AddBucketFlags(app, bucket);
   app.add_option("--lease", lease_seconds, "How long a silent worker keeps its work")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.5, 86400.0).description(""))

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/flags/bucket_flags.h"
 #include "cli/flags/credential_flags.h"
 #include "cli/flags/job_flags.h"
 #include "common/net/address.h"
@@ -21,6 +22,7 @@ struct ServingFlags {
   std::filesystem::path out;
   bool overwrite = false;
   std::filesystem::path resume_from;
+  BucketOptions bucket;
   double lease_seconds = 10;
   double hang_timeout = 180;
   std::string monitor;

@@ -13,6 +13,7 @@
 #include "common/job/tables.h"
 #include "model/initial_weights.h"
 #include "model/job_graph.h"
+#include "server/bucket/open_folder.h"
 #include "server/checkpoint/constants.h"
 #include "server/checkpoint/store.h"
 #include "server/leader/run_start.h"
@@ -124,17 +125,19 @@ absl::StatusOr<StartingPoint> Continue(const Disk& disk, const StoredRun& stored
   return StartingPoint{.finished = true};
 }
 
-absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& own,
-                                        CheckedJob& job) {
-  std::error_code ignored;
-  if (!std::filesystem::is_directory(flags.resume_from / kCheckpointFolder, ignored)) {
+absl::StatusOr<StartingPoint> LoadOtherRun(const ServingFlags& flags, const Disk& own,
+                                           CheckedJob& job) {
+  const std::unique_ptr<Disk> disk = OpenFolder(flags.resume_from, flags.bucket);
+  if (!disk->Has(kCheckpointFolder)) {
+    RETURN_IF_ERROR(disk->failure());
     return BadInput(flags.resume_from.string(), " has no checkpoints; name a run's output folder");
   }
-  if (std::filesystem::equivalent(flags.resume_from, own.PathOf(""), ignored)) {
+  if (std::error_code ignored;
+      disk->PathOf("") == own.PathOf("") ||
+      std::filesystem::equivalent(flags.resume_from, own.PathOf(""), ignored)) {
     return BadInput("it names the output folder itself; choose a new one with --out");
   }
-  ASSIGN_OR_RETURN(Checkpoint other,
-                   CheckpointStore(*OpenDisk(flags.resume_from)).LoadNewestWhole());
+  ASSIGN_OR_RETURN(Checkpoint other, CheckpointStore(*disk).LoadNewestWhole());
   DefaultSlots(other.manifest.job().training().slots(), job.file.job);
   // What is frozen may change, so only the layers are compared.
   RETURN_IF_ERROR(ReadAnyOnnx(job, [&](OnnxReading) {
@@ -146,7 +149,8 @@ absl::StatusOr<Checkpoint> LoadOtherRun(const ServingFlags& flags, const Disk& o
   spdlog::info("starting from update {} of the run in {}",
                FormatCount(other.manifest.position().version()),
                Printable(flags.resume_from.string()));
-  return other;
+  ASSIGN_OR_RETURN(Bytes constants, ReadConstants(*disk, other.manifest.graph()));
+  return StartingPoint{.constants = std::move(constants), .origin = std::move(other)};
 }
 
 // The tables beside the file of `model.init`.
@@ -196,13 +200,7 @@ absl::StatusOr<StartingPoint> FindStartingPoint(const ServingFlags& flags, const
     }
     if (stored) return Continue(disk, *stored, job);
   }
-  if (!flags.resume_from.empty()) {
-    ASSIGN_OR_RETURN(Checkpoint other, Annotate(LoadOtherRun(flags, disk, job), "--resume-from"));
-    ASSIGN_OR_RETURN(Bytes constants,
-                     Annotate(ReadConstants(*OpenDisk(flags.resume_from), other.manifest.graph()),
-                              "--resume-from"));
-    return StartingPoint{.constants = std::move(constants), .origin = std::move(other)};
-  }
+  if (!flags.resume_from.empty()) return Annotate(LoadOtherRun(flags, disk, job), "--resume-from");
   DefaultSlots(default_slots, job.file.job);
   if (IsExternal(job.file.job) || FollowsColumns(job.file.job))
     return StartingPoint{.origin = Checkpoint{}};

@@ -11,6 +11,7 @@
 #include "common/base/text.h"
 #include "common/tensor/safetensors.h"
 #include "model/job_graph.h"
+#include "server/bucket/open_folder.h"
 #include "server/checkpoint/constants.h"
 #include "server/checkpoint/store.h"
 #include "server/output/model_info.h"
@@ -137,17 +138,18 @@ absl::Status SaveModel(const ModelFlags& flags, const Disk& disk, Disk& out,
 void ModelFlags::AddTo(CLI::App& app) {
   app.add_option("DIR", folder, "A run's output folder")->required();
   app.add_flag("--best", best, "Uses the best validated version instead of the last");
+  AddBucketFlags(app, bucket);
 }
 
 absl::StatusOr<TrainedModel> LoadTrainedModel(const ModelFlags& flags) {
-  const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
+  const std::unique_ptr<Disk> disk = OpenFolder(flags.folder, flags.bucket);
   absl::StatusOr<TrainedModel> model = LoadModel(flags, *disk);
   RETURN_IF_ERROR(disk->failure());
   return model;
 }
 
 absl::Status SaveTrainedWeights(const ModelFlags& flags, const std::filesystem::path& file) {
-  const std::unique_ptr<Disk> disk = OpenDisk(flags.folder);
+  const std::unique_ptr<Disk> disk = OpenFolder(flags.folder, flags.bucket);
   const std::unique_ptr<Disk> out = OpenDisk(file.has_parent_path() ? file.parent_path() : ".");
   absl::Status saved = SaveModel(flags, *disk, *out, file.filename().string());
   RETURN_IF_ERROR(disk->failure());

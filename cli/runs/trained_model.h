@@ -7,6 +7,7 @@
 #include <functional>
 #include <optional>
 
+#include "cli/flags/bucket_flags.h"
 #include "cli/flags/device_flags.h"
 #include "common/tensor/rows.h"
 #include "proto/graph.pb.h"
@@ -19,6 +20,7 @@ struct ModelFlags {
   std::filesystem::path folder;
   bool best = false;
   std::optional<int64_t> checkpoint;  // Its update. Only `export` has this flag.
+  BucketOptions bucket = ReadersBucketOptions();
   DeviceFlags device;
 
   // Without the device's flags.

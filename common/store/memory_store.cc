@@ -108,6 +108,13 @@ absl::Status MemoryStore::Delete(std::string_view key) {
   return absl::OkStatus();
 }
 
+absl::Status MemoryStore::DeleteVersion(const ObjectInfo& object) {
+  ASSIGN_OR_RETURN(const auto lock, Enter("DeleteVersion", object.key));
+  if (objects_.contains(object.key)) RETURN_IF_ERROR(Read(object, 0, 0).status());
+  objects_.erase(object.key);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Upload> MemoryStore::CreateUpload(std::string_view key) {
   ASSIGN_OR_RETURN(const auto lock, Enter("CreateUpload", key));
   Upload upload{std::string(key), absl::StrCat(++uploads_created_)};

@@ -24,6 +24,7 @@ class MemoryStore : public ObjectStore {
   absl::Status Put(std::string_view key, std::string_view bytes, IfExists if_exists) override;
   absl::Status Copy(const ObjectInfo& from, std::string_view to) override;
   absl::Status Delete(std::string_view key) override;
+  absl::Status DeleteVersion(const ObjectInfo& object) override;
   absl::StatusOr<Upload> CreateUpload(std::string_view key) override;
   absl::StatusOr<std::string> PutPart(const Upload& upload, int number,
                                       std::string_view bytes) override;

@@ -66,6 +66,8 @@ class ObjectStore {
   virtual absl::Status Copy(const ObjectInfo& from, std::string_view to) = 0;
   // An object that does not exist is no failure.
   virtual absl::Status Delete(std::string_view key) = 0;
+  // Only that version. Some stores refuse the condition, and some ignore it.
+  virtual absl::Status DeleteVersion(const ObjectInfo& object) = 0;
 
   // An attempt whose answer was lost may leave another upload of the key open.
   virtual absl::StatusOr<Upload> CreateUpload(std::string_view key) = 0;

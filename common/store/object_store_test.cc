@@ -68,6 +68,17 @@ TEST_F(ObjectStoreTest, CreatesOnlyOnce) {
   EXPECT_EQ(ValueOf(store_->Get("once")), "first");
 }
 
+TEST_F(ObjectStoreTest, DeletesOnlyOneVersion) {
+  Put("version", "first");
+  const ObjectInfo first = ValueOf(store_->Head("version"));
+  Put("version", "second");
+  EXPECT_TRUE(absl::IsFailedPrecondition(store_->DeleteVersion(first)));
+  // After a lost answer, a store may find that the condition no longer holds.
+  const absl::Status status = store_->DeleteVersion(ValueOf(store_->Head("version")));
+  EXPECT_TRUE(status.ok() || absl::IsFailedPrecondition(status)) << status;
+  EXPECT_TRUE(absl::IsNotFound(store_->Head("version").status()));
+}
+
 TEST_F(ObjectStoreTest, ListsByFolder) {
   for (const char* key : {"list/b", "list/a/1", "list/a/2", "list/a.txt", "lists"}) Put(key, "x");
   const auto named = [](const char* key) { return Field(&ObjectInfo::key, key); };

@@ -119,7 +119,7 @@ def join(
         ema: The decay of an average of the weights, which is written as ema.safetensors.
         seed: Decides the order of the rows, and all that is random in a batch.
         settings: Any other keys of a job file, such as {"best": {"patience": 3}}.
-        out: The run's folder.
+        out: The run's folder, which may be "s3://BUCKET/FOLDER".
         overwrite, resume_from: The flags of those names, for a script that runs alone.
         progress: Whether to show a bar; by default in a terminal or a notebook.
         collate_fn: Makes a minibatch of a list of rows, for what is no DataLoader.

@@ -13,6 +13,7 @@ from accrual.errors import JobFailedError, RefusedError
 
 _MAX_RESTARTS = 3
 _BAD_INPUT = 2
+_NOT_UPLOADED = 74
 
 
 class OwnServer:
@@ -20,6 +21,7 @@ class OwnServer:
 
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
         self._say, self._restarts = say, 0
+        self._told = False  # Of its end.
         self._folder = tempfile.TemporaryDirectory(prefix="accrual-")
         self._address = Path(self._folder.name, "address")
         # For the agent too.
@@ -50,6 +52,7 @@ class OwnServer:
         if code == _BAD_INPUT:
             raise self.explain(self._server.error)
         if code >= 0 or self._restarts == _MAX_RESTARTS:
+            self._told = True
             cause = self._server.error or f"it ended with {code}"
             raise JobFailedError(f"the script's server has stopped: {cause}")
         self._restarts += 1
@@ -60,8 +63,10 @@ class OwnServer:
     def close(self) -> None:
         """Waits for it, since it writes a checkpoint if the job has not finished."""
         self._lifeline.close()
-        self._server.wait()
+        code = self._server.wait()
         self._folder.cleanup()
+        if code == _NOT_UPLOADED and not self._told:
+            raise JobFailedError(self._server.error)
 
     def _start(self) -> None:
         self._address.unlink(missing_ok=True)

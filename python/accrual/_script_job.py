@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from accrual._messages import Job, ScriptJob
 from accrual._optimizers import Groups, plain
 from accrual._schedule import Schedule
-from accrual._settings import File
+from accrual._settings import File, folder_of
 from accrual._tensors import Tensors
 from accrual.errors import UsageError
 
@@ -75,7 +74,7 @@ def make_script_job(
         text = json.dumps(job, ensure_ascii=False, allow_nan=False)
     except (AttributeError, TypeError, ValueError) as error:
         raise UsageError(f"the job's settings must be finite numbers and texts ({error})") from None
-    script = ScriptJob(job=text, out=os.path.abspath(out) if out else "", rows=rows)
+    script = ScriptJob(job=text, out=folder_of(out) if out else "", rows=rows)
     if schedule:
         lengths = script.schedule_epochs if schedule.by_epoch else script.schedule_updates
         lengths.extend(schedule.lengths)

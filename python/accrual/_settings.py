@@ -29,6 +29,14 @@ def _variables(arguments: dict[str, object]) -> dict[str, str]:
     return {f"ACCRUAL_{name.upper()}": str(value) for name, value in given.items()}
 
 
+def folder_of(path: File) -> str:
+    """As a server in any other folder finds it. pathlib drops one slash of "s3://"."""
+    text = os.fspath(path)
+    if text.startswith("s3:/"):
+        return "s3://" + text.removeprefix("s3:").lstrip("/")
+    return os.path.abspath(text)
+
+
 def default_slots() -> int | None:
     """As `accrual train` gives it."""
     text = os.environ.get("ACCRUAL_DEFAULT_SLOTS", "")
@@ -53,7 +61,8 @@ class Settings:
             if any(self.variables.get(name) for name in names):
                 self.variables = dict.fromkeys(names, "") | self.variables
         self.alone = not names_server(os.environ | self.variables)
-        self.first_start = _variables({"overwrite": overwrite or None, "resume_from": resume_from})
+        origin = folder_of(resume_from) if resume_from else None
+        self.first_start = _variables({"overwrite": overwrite or None, "resume_from": origin})
         if self.first_start and not self.alone:
             logging.getLogger("accrual").warning(
                 "accrual: overwrite= and resume_from= are for a script that runs alone; this "

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from accrual._child import Child
 from accrual._embedding import TableModule, named_as_tables
-from accrual._settings import File
+from accrual._settings import File, folder_of
 from accrual.errors import UsageError
 
 _INDEX_FORMAT = 1
@@ -110,6 +110,8 @@ def load_tables(model: nn.Module, run: File, *, best: bool | None = None) -> Non
             "the model has no accrual.Embedding or EmbeddingBag; the rows of PyTorch's own are in "
             "model.safetensors"
         )
+    if folder_of(run).startswith("s3://"):
+        raise UsageError("load_tables maps local files; copy the run's folder from its bucket")
     best = _holds_best(model, Path(run)) if best is None else best
     folder = Path(run, "best-tables" if best else "tables")
     loaded = {m: _StoredRows(folder, name, m.embedding_dim) for name, m in modules.items()}

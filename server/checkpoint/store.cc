@@ -6,6 +6,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <mutex>
 #include <ranges>
 
 #include "common/base/status.h"
@@ -41,6 +42,8 @@ absl::Status RemoveOld(Disk& disk, const v1::Order::Prune& order, const RowFiles
   }
   for (const v1::RowFile& file : in_use) row_files.erase(file.name());
   for (size_t i = 0; i < staying.size() && !row_files.empty(); ++i) {
+    // Training may be waiting for this thread, so it must not wait for a store.
+    if (!disk.HasHeadAtHand(staying[i].path())) return absl::OkStatus();
     const absl::StatusOr<v1::Manifest> manifest = ReadManifest(disk, staying[i]);
     // It may be readable again later, so all stay until it has been pruned itself.
     if (!manifest.ok()) return absl::OkStatus();
@@ -183,8 +186,25 @@ absl::Status CheckpointStore::NoneIsGood() const {
       "restore one from a copy, or else the job must be trained again, with --overwrite");
 }
 
+// Brings an event from an upload's thread to the server's. An upload may outlast both of those.
+struct ShardStore::Courier {
+  explicit Courier(const Runtime& to) : runtime(&to) {}
+
+  void Deliver(const event::Saved& saved) {
+    const std::lock_guard lock(mutex);
+    if (runtime != nullptr) runtime->background([saved] { return saved; });
+  }
+
+  std::mutex mutex;
+  const Runtime* runtime;  // Null once the store is gone.
+};
+
 ShardStore::ShardStore(const Runtime& runtime, int shard, int shards)
-    : runtime_(runtime), shard_(shard), shards_(shards), files_(runtime.disk) {
+    : runtime_(runtime),
+      shard_(shard),
+      shards_(shards),
+      files_(runtime.disk),
+      courier_(std::make_shared<Courier>(runtime)) {
   const absl::StatusOr<Bytes> text = runtime.disk.Read(IncarnationFile(shard_));
   const std::pair<std::string_view, std::string_view> words =
       absl::StrSplit(text.ok() ? text->view : "", ' ');
@@ -194,7 +214,13 @@ ShardStore::ShardStore(const Runtime& runtime, int shard, int shards)
   }
 }
 
+ShardStore::~ShardStore() {
+  const std::lock_guard lock(courier_->mutex);
+  courier_->runtime = nullptr;
+}
+
 absl::StatusOr<v1::Holdings> ShardStore::Holdings() const {
+  RETURN_IF_ERROR(runtime_.disk.Refresh());
   ASSIGN_OR_RETURN(const CheckpointNames all, files_.ListAll());
   ASSIGN_OR_RETURN(const CheckpointNames usable, files_.ListUsable());
   v1::Holdings holdings;
@@ -211,15 +237,23 @@ absl::StatusOr<v1::Holdings> ShardStore::Holdings() const {
 void ShardStore::Enter(uint64_t run, int64_t incarnation) {
   run_ = run;
   incarnation_ = incarnation;
-  const absl::Status status = runtime_.disk.Write(
-      IncarnationFile(shard_), {absl::StrCat(incarnation, " ", absl::Hex(run), "\n")});
+  absl::Status status = runtime_.disk.Write(IncarnationFile(shard_),
+                                            {absl::StrCat(incarnation, " ", absl::Hex(run), "\n")});
+  status.Update(AwaitStored(runtime_.disk));
   if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
 }
 
 void ShardStore::Save(Checkpoint checkpoint) const {
-  runtime_.background([&disk = runtime_.disk, checkpoint = std::move(checkpoint)] {
-    return event::Saved{CheckpointName::Of(checkpoint.manifest).file(),
-                        WriteCheckpoint(disk, checkpoint)};
+  runtime_.background([&disk = runtime_.disk, checkpoint = std::move(checkpoint),
+                       courier = courier_]() -> std::optional<Event> {
+    const event::Saved saved{CheckpointName::Of(checkpoint.manifest).file(),
+                             WriteCheckpoint(disk, checkpoint)};
+    if (!saved.status.ok() || !disk.remote()) return saved;
+    // Without waiting, since the tables of a best version pass through this thread too.
+    disk.WhenStored([courier, file = saved.file](const absl::Status& stored) {
+      courier->Deliver({file, stored});
+    });
+    return std::nullopt;
   });
 }
 

@@ -3,6 +3,7 @@
 #include <absl/status/statusor.h>
 #include <absl/strings/str_cat.h>
 
+#include <memory>
 #include <set>
 #include <string>
 
@@ -65,25 +66,31 @@ class ShardStore {
  public:
   // `runtime` must outlive the store.
   ShardStore(const Runtime& runtime, int shard, int shards);
+  ~ShardStore();
 
   CheckpointStore& files() { return files_; }
   const Runtime& runtime() const { return runtime_; }
 
-  // For a follower, it lists only that shard's files.
+  // For a follower, it lists only that shard's files. It first waits for any uploads, and the
+  // disk then shows what other shards have written.
   absl::StatusOr<v1::Holdings> Holdings() const;
-  // Synced before it returns, unless the disk fails, which is only reported.
+  // Stored before it returns, with all that was written earlier, unless the disk fails, which is
+  // only reported.
   void Enter(uint64_t run, int64_t incarnation);
 
-  // Both work in the background. Save ends in an event::Saved.
+  // Both work in the background. Save ends in an event::Saved, once the file is stored.
   void Save(Checkpoint checkpoint) const;
   // Row files go once neither a checkpoint nor `in_use` names them.
   void Prune(const v1::Order::Prune& order, const RowFiles& in_use) const;
 
  private:
+  struct Courier;
+
   const Runtime& runtime_;
   const int shard_;
   const int shards_;
   CheckpointStore files_;
+  const std::shared_ptr<Courier> courier_;
   uint64_t run_ = 0;
   int64_t incarnation_ = 0;
 };

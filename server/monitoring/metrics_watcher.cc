@@ -17,7 +17,10 @@ MetricsWatcher::MetricsWatcher(Disk& disk)
           Process(batch);
       }) {}
 
-MetricsWatcher::~MetricsWatcher() { batches_.Push({}); }
+void MetricsWatcher::Finish() {
+  batches_.Push({});
+  if (thread_.joinable()) thread_.join();
+}
 
 void MetricsWatcher::SetJob(std::string name, std::string description) {
   const std::lock_guard lock(mutex_);

@@ -19,8 +19,10 @@ class MetricsWatcher {
  public:
   // `disk` must outlive it, and is not touched before the first lines come.
   explicit MetricsWatcher(Disk& disk);
-  // Finishes its files.
-  ~MetricsWatcher();
+  ~MetricsWatcher() { Finish(); }
+
+  // Waits until its files are written. It ignores any later lines.
+  void Finish();
 
   void SetJob(std::string name, std::string description);
   // As a MetricsLog calls it. Never blocks.

@@ -19,9 +19,6 @@
 namespace accrual {
 namespace {
 
-constexpr std::string_view kJobHeader =
-    "# Written by accrual: the job as it ran, with every default.\n";
-
 absl::Status OwnFile(const std::string& path) {
   return BadInput(path, " is your own file, and the run would replace it; choose another ",
                   "folder with --out");
@@ -87,7 +84,7 @@ absl::Status CheckNoOwnFiles(const Disk& disk) {
        {kSummaryFile, kMetricsFile, kModelInfoFile, kTrainedFile, kEmaFile}) {
     if (disk.Has(file)) return OwnFile(disk.PathOf(file));
   }
-  return absl::OkStatus();
+  return disk.failure();
 }
 
 bool HoldsOwnReport(const Disk& disk) {

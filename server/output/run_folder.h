@@ -24,7 +24,9 @@ inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
 inline constexpr std::string_view kSummaryFile = "summary.json";
 inline constexpr std::string_view kReportFile = "report.html";
 
-// How a page that Accrual wrote starts.
+// How a job file and a page that Accrual wrote start.
+inline constexpr std::string_view kJobHeader =
+    "# Written by accrual: the job as it ran, with every default.\n";
 inline constexpr std::string_view kPageHeader = "<!doctype html><!-- Written by accrual. -->\n";
 
 // The version of summary.json and metrics.jsonl. Adding a key does not raise it.

@@ -151,6 +151,12 @@ class S3Store : public ObjectStore {
         Send(key, &S3Client::DeleteObject, About<model::DeleteObjectRequest>(key)).status());
   }
 
+  absl::Status DeleteVersion(const ObjectInfo& object) override {
+    auto request = About<model::DeleteObjectRequest>(object.key);
+    request.SetIfMatch(object.etag);
+    return UnlessGone(Send(object.key, &S3Client::DeleteObject, request).status());
+  }
+
   absl::StatusOr<Upload> CreateUpload(std::string_view key) override {
     ASSIGN_OR_RETURN(const auto result, Send(key, &S3Client::CreateMultipartUpload,
                                              About<model::CreateMultipartUploadRequest>(key)));
