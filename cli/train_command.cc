@@ -10,6 +10,7 @@
 #include "cli/flags/job_flags.h"
 #include "cli/flags/server_flags.h"
 #include "common/base/status.h"
+#include "common/store/object_url.h"
 #include "launcher/supervisor.h"
 #include "server/schedule/shard_layout.h"
 
@@ -80,7 +81,9 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
   if (flags.data_root && flags.command.empty()) {
     // Through the job, so that the run's folder remembers it. Quoted for YAML.
     std::error_code ignored;
-    const std::string root = std::filesystem::absolute(*flags.data_root, ignored);
+    const std::string root = IsObjectUrl(flags.data_root->native())
+                                 ? *flags.data_root
+                                 : std::filesystem::absolute(*flags.data_root, ignored);
     server.push_back(
         absl::StrCat("--set=data.root='", absl::StrReplaceAll(root, {{"'", "''"}}), "'"));
   }

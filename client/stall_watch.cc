@@ -58,6 +58,11 @@ void StallWatch::Progress() {
   }
 }
 
+void StallWatch::SpareWhile(std::function<bool()> waits) {
+  const std::lock_guard lock(mutex_);
+  also_waits_ = std::move(waits);
+}
+
 void StallWatch::Run(const std::stop_token& stop) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
@@ -78,7 +83,8 @@ void StallWatch::Tick(double passed) {
     const std::lock_guard lock(mutex_);
     for (Step& step : steps_) {
       if (step.seconds + passed > step.warn_seconds) debugged = debugged || IsTraced();
-      const bool waits = waiting_ > 0 || (step.weights != nullptr && !step.weights->settled());
+      const bool waits = waiting_ > 0 || (also_waits_ && also_waits_()) ||
+                         (step.weights != nullptr && !step.weights->settled());
       const bool spared = debugged && step.seconds > step.warn_seconds;
       if (!std::exchange(step.fresh, false) && !waits && !spared) step.seconds += passed;
       if (!worst || step.seconds > worst->seconds) worst = step;

@@ -69,6 +69,8 @@ class StallWatch {
   // This thread's step has moved, as to its next minibatch. Its time starts again, and so does that
   // of the others on the same weights, which in a team may be waiting for it.
   void Progress();
+  // Nor does time count while `waits` says so, on the watch's thread.
+  void SpareWhile(std::function<bool()> waits);
 
  private:
   void Run(const std::stop_token& stop);
@@ -77,7 +79,8 @@ class StallWatch {
   const Callbacks callbacks_;
   std::atomic<int> waiting_ = 0;
   std::mutex mutex_;
-  std::list<Step> steps_;  // Guarded by mutex_.
+  std::list<Step> steps_;  // Guarded by mutex_, as is the next.
+  std::function<bool()> also_waits_;
   // These three belong to the watch's thread.
   v1::Stall told_;
   double seconds_since_told_ = 0;

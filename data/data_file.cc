@@ -4,7 +4,6 @@
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/strip.h>
-#include <glob.h>
 #define ZLIB_CONST
 #include <zlib.h>
 
@@ -16,14 +15,20 @@ namespace accrual {
 namespace {
 
 absl::StatusOr<std::vector<std::string>> Matches(std::string_view pattern,
-                                                 const std::filesystem::path& root) {
+                                                 const std::filesystem::path& root,
+                                                 const InputFiles& inputs) {
   ASSIGN_OR_RETURN(const std::filesystem::path path, ExpandPath(pattern, root));
   std::error_code error;
-  if (std::filesystem::exists(path, error)) return std::vector{path.string()};
+  ASSIGN_OR_RETURN(const bool exists, IsObjectUrl(path.native())
+                                          ? inputs.remote().Exists(path)
+                                          : std::filesystem::exists(path, error));
+  if (exists) return std::vector{path.string()};
   // The root comes from the job's host, and this may be another.
   ASSIGN_OR_RETURN(const std::filesystem::path alone, ExpandPath(pattern, ""));
   const std::string_view or_root =
-      path == alone ? "" : ", or give --data-root the folder that it starts from on this host";
+      path == alone || IsObjectUrl(path.native())
+          ? ""
+          : ", or give --data-root the folder that it starts from on this host";
   if (pattern.find_first_of("*?[") == std::string_view::npos) {
     if (error) return std::vector{path.string()};  // Opening it reports the error.
     return BadInput(path.string(), ": does not exist; check the path", or_root);
@@ -31,36 +36,25 @@ absl::StatusOr<std::vector<std::string>> Matches(std::string_view pattern,
   const std::string plain_root = absl::StrReplaceAll(
       root.string(), {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}});
   ASSIGN_OR_RETURN(const std::filesystem::path full, ExpandPath(pattern, plain_root));
-  glob_t found{};
-  const absl::Cleanup release = [&] { globfree(&found); };
-  const auto is_fatal = [](const char*, int code) -> int {
-    return code != ENOENT && code != ENOTDIR;
-  };
-  const int result = glob(full.c_str(), GLOB_NOSORT, is_fatal, &found);
-  if (result == GLOB_NOMATCH)
+  ASSIGN_OR_RETURN(std::vector<std::string> matches, inputs.Glob(full));
+  if (matches.empty())
     return BadInput(path.string(), ": matches no file; check the pattern", or_root);
-  if (result != 0) return BadInput(FileError(path, "list its folders").message());
-  std::vector<std::string> matches(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  std::ranges::sort(matches);
   return matches;
 }
 
 // None unless the folder holds nothing else, since train.csv and test.csv are not one table. Like
 // Spark, it overlooks names that start with a dot or an underscore.
-std::vector<DataFile> PartsIn(const std::filesystem::path& folder) {
+absl::StatusOr<std::vector<DataFile>> PartsIn(const DataFile& folder) {
   std::vector<DataFile> parts;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error);
-       !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
-    const std::string name = entry->path().filename();
+  if (!folder.is_folder()) return parts;
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, folder.files.Names(folder.path));
+  for (const std::string& name : names) {
     if (name.starts_with('.') || name.starts_with('_')) continue;
-    std::error_code ignored;  // Opening the part reports it.
-    if (!name.starts_with("part-") || entry->is_directory(ignored)) return {};
+    const DataFile part{folder.path / name, "", folder.files};
+    if (!name.starts_with("part-") || part.is_folder()) return std::vector<DataFile>();
     // A task without rows may leave a file without bytes.
-    if (entry->file_size(ignored) != 0) parts.push_back({entry->path()});
+    if (!folder.files.IsEmptyFile(part.path)) parts.push_back(part);
   }
-  if (error) return {};
-  std::ranges::sort(parts, {}, &DataFile::path);
   return parts;
 }
 
@@ -72,14 +66,15 @@ std::string DataFile::extension() const {
 }
 
 absl::StatusOr<Bytes> DataFile::Open(SpoolBudget& budget) const {
-  ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+  ASSIGN_OR_RETURN(const Bytes file, files.Map(path));
   ASSIGN_OR_RETURN(Bytes content, Annotate(Gunzip(file, budget), path.string()));
   if (content.view.empty()) return BadInput(path.string(), ": is empty; download or save it again");
   return content;
 }
 
 absl::StatusOr<std::vector<DataFile>> FindFiles(const std::vector<std::string>& patterns,
-                                                const std::filesystem::path& root) {
+                                                const std::filesystem::path& root,
+                                                const InputFiles& inputs) {
   std::vector<DataFile> files;
   for (std::string_view pattern : patterns) {
     std::string member;
@@ -87,16 +82,16 @@ absl::StatusOr<std::vector<DataFile>> FindFiles(const std::vector<std::string>& 
       member = pattern.substr(at + 5);
       pattern = pattern.substr(0, at + 4);
     }
-    ASSIGN_OR_RETURN(const std::vector<std::string> paths, Matches(pattern, root));
-    for (const std::string& path : paths) files.push_back({path, member});
+    ASSIGN_OR_RETURN(const std::vector<std::string> paths, Matches(pattern, root, inputs));
+    for (const std::string& path : paths) files.push_back({path, member, inputs});
   }
   return files;
 }
 
-std::vector<DataFile> WithParts(const std::vector<DataFile>& files) {
+absl::StatusOr<std::vector<DataFile>> WithParts(const std::vector<DataFile>& files) {
   std::vector<DataFile> all;
   for (const DataFile& file : files) {
-    const std::vector<DataFile> parts = PartsIn(file.path);
+    ASSIGN_OR_RETURN(const std::vector<DataFile> parts, PartsIn(file));
     if (parts.empty()) all.push_back(file);
     all.insert(all.end(), parts.begin(), parts.end());
   }

@@ -7,11 +7,14 @@
 #include "common/base/host.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "data/fingerprint.h"
 
 namespace accrual {
 namespace {
 
 constexpr int kMaxDecoders = 32;
+// They mostly wait for a store.
+constexpr int kFetchers = 32;
 // Minibatches use the keys from 0 up, so this one cannot collide with them.
 constexpr uint64_t kAugmentationKey = UINT64_MAX;
 
@@ -37,14 +40,15 @@ absl::Status Dataset::RowReader::Read(uint32_t row, uint64_t seed, Examples::Scr
 
 Dataset::Dataset(std::shared_ptr<const Examples> examples, Options options)
     : reader_(std::make_shared<RowReader>(std::move(examples), std::move(options))) {
-  if (reader_->examples->images() == nullptr) return;
-  read_ahead_ =
-      std::make_unique<ReadAhead>(std::min(UsableCpus(), kMaxDecoders), feature_count(), [&] {
-        return [reader = reader_, scratch = Examples::Scratch()](uint32_t row, uint64_t seed,
-                                                                 float* out) mutable {
-          return reader->Read(row, seed, scratch, out);
-        };
-      });
+  const bool remote = std::ranges::any_of(reader_->examples->parts(), &Part::is_remote);
+  if (!remote && reader_->examples->images() == nullptr) return;
+  const int threads = remote ? kFetchers : std::min(UsableCpus(), kMaxDecoders);
+  read_ahead_ = std::make_unique<ReadAhead>(threads, feature_count(), [&] {
+    return [reader = reader_, scratch = Examples::Scratch()](uint32_t row, uint64_t seed,
+                                                             float* out) mutable {
+      return reader->Read(row, seed, scratch, out);
+    };
+  });
 }
 
 int64_t Dataset::rows() const {
@@ -66,18 +70,27 @@ v1::DataInfo Dataset::Describe() const {
   info.set_rows(rows());
   // The training side's fingerprint covers both sides of a split.
   if (!reader_->options.held_back)
-    info.set_fingerprint(examples().Fingerprint() ^ reader_->options.fingerprint);
+    info.set_fingerprint(Fingerprint(examples().parts()) ^ reader_->options.fingerprint);
   return info;
 }
 
+// Consecutive rows of an array, as a validation has them, come faster in one request.
+bool Dataset::ReadsAhead(Rows rows) const {
+  if (read_ahead_ == nullptr) return false;
+  const auto is_gap = [](uint32_t row, uint32_t next) { return next != row + 1; };
+  return examples().images() != nullptr || rows.size() < 2 ||
+         std::ranges::adjacent_find(rows, is_gap) != rows.end();
+}
+
 void Dataset::Expect(Rows rows, uint64_t seed) const {
-  if (read_ahead_) read_ahead_->Expect(rows, seed);
+  if (ReadsAhead(rows)) read_ahead_->Expect(rows, seed);
 }
 
 absl::Status Dataset::Gather(Rows rows, uint64_t seed, Examples::Scratch& scratch,
                              float* features) const {
   if (feature_count() == 0) return absl::OkStatus();
-  if (read_ahead_) return read_ahead_->Take(rows, seed, features);
+  if (ReadsAhead(rows)) return read_ahead_->Take(rows, seed, features);
+  scratch.in_order = true;
   for (const uint32_t row : rows) {
     RETURN_IF_ERROR(reader_->Read(row, seed, scratch, features));
     features += feature_count();

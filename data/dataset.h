@@ -65,8 +65,10 @@ class Dataset {
     absl::Status Read(uint32_t row, uint64_t seed, Examples::Scratch& scratch, float* out) const;
   };
 
+  bool ReadsAhead(Rows rows) const;
+
   std::shared_ptr<const RowReader> reader_;
-  std::unique_ptr<ReadAhead> read_ahead_;  // For image files.
+  std::unique_ptr<ReadAhead> read_ahead_;  // For image files and remote arrays.
 };
 
 // Calls `consume` with the scaled features of every row in turn.

@@ -1,7 +1,5 @@
 #include "data/examples.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 
 #include "common/base/status.h"
@@ -11,22 +9,13 @@ namespace {
 
 constexpr size_t kMaxImageBytes = size_t{1} << 30;
 
-uint64_t Hash(std::string_view bytes, uint64_t seed) {
-  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
-}
-
-uint64_t Hash(const Array& array, uint64_t seed) {
-  const std::string header = absl::StrCat(static_cast<int>(array.type), " ", array.big_endian, " ",
-                                          FormatShape(array.shape));
-  return Hash(array.bytes.view, Hash(header, seed));
-}
-
-uint64_t Hash(const SparseRows& rows, uint64_t seed) {
-  return Hash(rows.entries.view, Hash(rows.ends.view, seed));
-}
-
-uint64_t Hash(const ImageFiles& images, uint64_t seed) {
-  return Hash(absl::StrCat(images.fingerprint), seed);
+// A local file is not mapped, which is slower for small ones.
+absl::StatusOr<Bytes> ReadImage(const ImageFiles& images, int64_t row) {
+  const std::string& path = images.paths[row];
+  if (IsObjectUrl(path)) return images.files.Map(path);
+  ASSIGN_OR_RETURN(std::string content, ReadFile(path, kMaxImageBytes));
+  const auto owner = std::make_shared<std::string>(std::move(content));
+  return Bytes{*owner, owner};
 }
 
 template <typename T>
@@ -50,16 +39,6 @@ Examples::Examples(std::vector<Part> parts, v1::Data data, Shape input)
   for (const Part& part : parts_) ends_.push_back((ends_.empty() ? 0 : ends_.back()) + part.rows());
 }
 
-uint64_t Examples::Fingerprint() const {
-  uint64_t sum = 0;
-  for (const Part& part : parts_) {
-    if (part.labels) sum = Hash(*part.labels, sum);
-    if (part.keys) sum = Hash(*part.keys, sum);
-    sum = std::visit([&](const auto& features) { return Hash(features, sum); }, part.features);
-  }
-  return sum;
-}
-
 absl::Status Examples::Read(int64_t row, std::optional<uint64_t> key,
                             std::span<const double> offsets, Scratch& scratch, float* out) const {
   if (const SparseRows* rows = sparse()) {
@@ -68,25 +47,27 @@ absl::Status Examples::Read(int64_t row, std::optional<uint64_t> key,
       out[entry.index - rows->first_index] = entry.value;
   } else if (const ImageFiles* files = images()) {
     Image& image = scratch.image;
-    ASSIGN_OR_RETURN(const std::string file, ReadFile(files->paths[row], kMaxImageBytes));
+    ASSIGN_OR_RETURN(const Bytes file, ReadImage(*files, row));
     RETURN_IF_ERROR(
-        Annotate(DecodeImage(file, static_cast<int>(input_[0]), image, files->orientation),
+        Annotate(DecodeImage(file.view, static_cast<int>(input_[0]), image, files->orientation),
                  files->paths[row]));
     scratch.resampler.Render(
         image, ChooseView(data_, {image.height, image.width}, input_size(), key), out);
     if (!offsets.empty()) SubtractOffsets<float>(offsets, std::span(out, feature_count_), out);
   } else {
     const auto [part, index] = Locate(row);
-    ReadArray(std::get<Array>(part.features), index, key, offsets, scratch, out);
+    ASSIGN_OR_RETURN(const ArrayRow found, scratch.window.Find(part, index, scratch.in_order));
+    ReadArray(*found.array, found.index, key, offsets, scratch, out);
   }
   return absl::OkStatus();
 }
 
-std::vector<double> Examples::ReadWide(int64_t row) const {
+absl::StatusOr<std::vector<double>> Examples::ReadWide(int64_t row) const {
   const auto [part, index] = Locate(row);
-  const auto& array = std::get<Array>(part.features);
-  std::vector<double> values(ElementCount(array.row_shape()));
-  array.ReadWide(index * std::ssize(values), values);
+  RowWindow window;
+  ASSIGN_OR_RETURN(const ArrayRow found, window.Find(part, index, /*in_order=*/false));
+  std::vector<double> values(ElementCount(found.array->row_shape()));
+  found.array->ReadWide(found.index * std::ssize(values), values);
   return values;
 }
 

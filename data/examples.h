@@ -8,6 +8,7 @@
 
 #include "data/image/view.h"
 #include "data/part.h"
+#include "data/row_window.h"
 
 namespace accrual {
 
@@ -20,6 +21,8 @@ class Examples {
     std::vector<float> planes;
     std::vector<double> wide;
     Resampler resampler;
+    RowWindow window;
+    bool in_order = false;  // Whether the rows after this one will be read next.
   };
 
   Examples(std::vector<Part> parts, v1::Data data, Shape input);
@@ -34,15 +37,12 @@ class Examples {
   const SparseRows* sparse() const { return std::get_if<SparseRows>(&parts_.front().features); }
   const ImageFiles* images() const { return std::get_if<ImageFiles>(&parts_.front().features); }
 
-  // Reads all of the data, except image files, whose fingerprint is already known.
-  uint64_t Fingerprint() const;
-
   // In PyTorch's order. With a `key`, the row is augmented. Any `offsets` are subtracted from their
   // channels before the values become float32; sparse rows have none.
   absl::Status Read(int64_t row, std::optional<uint64_t> key, std::span<const double> offsets,
                     Scratch& scratch, float* out) const;
   // A row of an array, in float64.
-  std::vector<double> ReadWide(int64_t row) const;
+  absl::StatusOr<std::vector<double>> ReadWide(int64_t row) const;
   void ReadTargets(int64_t row, std::span<float> targets) const;
   // Of all rows, one row after another.
   std::span<const int64_t> keys() const;

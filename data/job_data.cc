@@ -108,13 +108,15 @@ absl::Status MeasureFarChannels(const DataRoot& root, Reading& reading, SharedEx
   if (lost) {
     Reading again{reading.job, reading.graph, Reading::Purpose::kScore, reading.preprocessing};
     again.wide = again.again = true;
+    again.files = reading.files;
     examples.reset();
     ASSIGN_OR_RETURN(examples, ReadSplit(/*train=*/true, root, again));
     *reading.preprocessing.mutable_fill() = again.preprocessing.fill();
   }
   // Any one row lies near enough to the mean.
   Dataset::Options options = SideOf(*examples, reading, /*held_back=*/false);
-  const std::vector<double> first = examples->ReadWide(Dataset(examples, options).ExampleOf(0));
+  ASSIGN_OR_RETURN(const std::vector<double> first,
+                   examples->ReadWide(Dataset(examples, options).ExampleOf(0)));
   for (size_t c = 0; c < moments.size(); ++c) {
     options.offsets.push_back(is_far(moments[c]) ? first[c * first.size() / moments.size()] : 0);
   }
@@ -174,6 +176,7 @@ absl::Status WithValidationFaults(absl::Status faults, const DataRoot& root, con
                   scores ? Reading::Purpose::kScore : Reading::Purpose::kPredict,
                   train.preprocessing};
   reading.again = true;
+  reading.files = train.files;
   AddFault(ReadSplit(/*train=*/false, root, reading).status(), faults);
   return faults;
 }
@@ -200,6 +203,7 @@ absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& given_g
   const v1::Graph& graph = FollowsColumns(job) && how.make_graph ? made_graph : given_graph;
   Reading reading{job, graph, Reading::Purpose::kTrain, {}, /*for_run=*/true};
   reading.trained_with = how.trained_with;
+  reading.files = how.files;
   absl::Status model;
   if (&graph == &made_graph) {
     reading.on_columns = [&](const v1::Preprocessing& columns) {
@@ -230,9 +234,9 @@ absl::StatusOr<JobData> LoadJobData(const v1::Job& job, const v1::Graph& given_g
   if (data.has_validation_split()) {
     loaded.validation.emplace(examples, SideOf(*examples, reading, /*held_back=*/true));
   } else if (data.has_validation()) {
-    ASSIGN_OR_RETURN(loaded.validation,
-                     ReadValidation(root, {job, graph, Reading::Purpose::kScore,
-                                           loaded.preprocessing, /*for_run=*/true}));
+    Reading scoring{job, graph, Reading::Purpose::kScore, loaded.preprocessing, /*for_run=*/true};
+    scoring.files = how.files;
+    ASSIGN_OR_RETURN(loaded.validation, ReadValidation(root, std::move(scoring)));
   }
   loaded.made_graph = std::move(made_graph);
   return loaded;

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "common/job/preprocessing.h"
+#include "common/store/input_files.h"
 #include "data/dataset.h"
 #include "proto/graph.pb.h"
 #include "proto/preprocessing.pb.h"
@@ -27,6 +28,7 @@ struct JobDataOptions {
   v1::Preprocessing trained_with = {};
   // For a job that FollowsColumns, in place of its graph.
   std::function<absl::StatusOr<v1::Graph>(const v1::Preprocessing&)> make_graph = {};
+  InputFiles files = {};
 };
 
 using DataRoot = std::optional<std::filesystem::path>;

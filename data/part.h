@@ -6,7 +6,9 @@
 #include <variant>
 #include <vector>
 
+#include "common/store/input_files.h"
 #include "data/array/array.h"
+#include "data/array/remote_array.h"
 #include "data/image/image.h"
 #include "data/spool.h"
 #include "kernels/sparse_linear.h"
@@ -31,6 +33,7 @@ struct ImageFiles {
   std::vector<std::string> paths;
   uint64_t fingerprint = 0;
   Orientation orientation = Orientation::kAnyTag;
+  InputFiles files = {};
 
   int64_t rows() const { return std::ssize(paths); }
 };
@@ -46,7 +49,7 @@ inline bool HoldsImages(std::span<const int64_t> row, const Shape& input) {
 
 // Examples that are stored together, and have been checked against the model.
 struct Part {
-  std::variant<Array, SparseRows, ImageFiles> features;
+  std::variant<Array, SparseRows, ImageFiles, RemoteArray> features;
   std::optional<Array> labels = {};
   bool is_table = false;
   // For each of a table's features, whether float32 has rounded any of its values.
@@ -57,6 +60,12 @@ struct Part {
 
   int64_t rows() const {
     return std::visit([](const auto& rows) { return rows.rows(); }, features);
+  }
+  // Whether reading a row may take a request to a store.
+  bool is_remote() const {
+    const auto* images = std::get_if<ImageFiles>(&features);
+    if (images == nullptr) return std::holds_alternative<RemoteArray>(features);
+    return std::ranges::any_of(images->paths, IsObjectUrl);
   }
 };
 

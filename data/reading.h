@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "common/base/text.h"
+#include "common/store/input_files.h"
 #include "common/tensor/graph.h"
 #include "common/tensor/shape.h"
 #include "data/spool.h"
@@ -35,6 +36,7 @@ struct Reading {
   v1::Preprocessing trained_with = {};
   // Set if the model follows from a table's columns. `graph` is empty until this has been called.
   std::function<absl::Status(const v1::Preprocessing&)> on_columns = {};
+  InputFiles files = {};
 
   const v1::Data& data() const { return job.data(); }
   // Whether the run began under version 0 of the rules, which it keeps.

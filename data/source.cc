@@ -13,9 +13,11 @@
 #include "data/array/npy.h"
 #include "data/array/npz.h"
 #include "data/data_file.h"
+#include "data/fingerprint.h"
 #include "data/image/image_folder.h"
 #include "data/labels.h"
 #include "data/part_reader.h"
+#include "data/row_window.h"
 #include "data/spool.h"
 #include "data/table/counting_column.h"
 #include "data/table/table.h"
@@ -30,9 +32,8 @@ using Parts = std::vector<Part>;
 // For data of any other kind.
 absl::Status CheckNeedsNoTable(const DataFile& file, const Reading& reading) {
   const auto error = [&](std::string_view reason) {
-    std::error_code ignored;
     return BadInput(file.name(), ": is no table (CSV, Parquet or Arrow), ", reason,
-                    std::filesystem::is_directory(file.path, ignored)
+                    file.is_folder()
                         ? ". For the tables in a folder, use a pattern such as FOLDER/*.parquet"
                         : "");
   };
@@ -66,16 +67,30 @@ absl::StatusOr<Array> LoadArray(const DataFile& file, Reading& reading) {
   return Annotate(ParseArray(bytes, file.member, reading.budget), file.name());
 }
 
+// Nothing unless it lies in a bucket, the cache has no room for it, and its rows can be fetched.
+absl::StatusOr<std::optional<RemoteArray>> LeaveInBucket(const DataFile& file) {
+  if (!IsObjectUrl(file.path.native())) return std::nullopt;
+  ASSIGN_OR_RETURN(const std::optional<Bytes> cached, file.files.remote().MapIfCached(file.path));
+  if (cached) return std::nullopt;
+  return RemoteArray::Open(file.files, file.path);
+}
+
+absl::StatusOr<Part> ReadFeatures(const DataFile& features, Reading& reading) {
+  ASSIGN_OR_RETURN(const std::optional<RemoteArray> remote, LeaveInBucket(features));
+  ASSIGN_OR_RETURN(const Array array, remote ? remote->layout : LoadArray(features, reading));
+  RETURN_IF_ERROR(Annotate(CheckShape(array, reading), features.name()));
+  if (remote) return Part{*remote};
+  RETURN_IF_ERROR(Annotate(CheckFinite(array), features.name()));
+  return Part{array};
+}
+
 absl::StatusOr<Part> ReadArrays(const DataFile& features, const DataFile& labels,
                                 Reading& reading) {
-  ASSIGN_OR_RETURN(const Array array, LoadArray(features, reading));
-  RETURN_IF_ERROR(Annotate(CheckShape(array, reading), features.name()));
-  RETURN_IF_ERROR(Annotate(CheckFinite(array), features.name()));
-  Part part{array};
+  ASSIGN_OR_RETURN(Part part, ReadFeatures(features, reading));
   if (!reading.labelled()) return part;
   ASSIGN_OR_RETURN(const Array targets, LoadArray(labels, reading));
-  if (targets.rows() != array.rows()) {
-    return BadInput(features.name(), " has ", FormatCount(array.rows()), " rows, but ",
+  if (targets.rows() != part.rows()) {
+    return BadInput(features.name(), " has ", FormatCount(part.rows()), " rows, but ",
                     labels.name(), " has ", FormatCount(targets.rows()),
                     "; name the two files of one split");
   }
@@ -94,10 +109,11 @@ absl::Status CheckNoCountingColumn(const Parts& parts, const Reading& reading) {
   std::vector<CountingColumn> columns(input[0], CountingColumn(""));
   std::vector<double> values(input[0]);
   for (const Part& part : parts) {
-    const auto& array = std::get<Array>(part.features);
-    for (int64_t row = 0; row < array.rows(); ++row) {
+    RowWindow window;
+    for (int64_t row = 0; row < part.rows(); ++row) {
       if (std::ranges::none_of(columns, &CountingColumn::possible)) return absl::OkStatus();
-      array.ReadWide(row * input[0], values);
+      ASSIGN_OR_RETURN(const ArrayRow found, window.Find(part, row, /*in_order=*/true));
+      found.array->ReadWide(found.index * input[0], values);
       for (size_t i = 0; i < values.size(); ++i) columns[i].Note(values[i], row == 0);
     }
   }
@@ -122,6 +138,13 @@ absl::StatusOr<Parts> ReadPairs(const Files& features, const Files& labels, Read
   for (size_t i = 0; i < features.size(); ++i) {
     ASSIGN_OR_RETURN(parts.emplace_back(), ReadArrays(features[i], labels[i], reading));
   }
+  if (const auto remote = std::ranges::find_if(parts, &Part::is_remote);
+      remote != parts.end() && reading.learns()) {
+    WarnOfData(features[remote - parts.begin()].name(),
+               ": does not fit in the cache, so each of its rows takes a request; ",
+               "to train faster, raise ACCRUAL_OBJECT_CACHE_SIZE");
+  }
+  RETURN_IF_ERROR(ScanRemoteArrays(parts, reading.for_run));
   RETURN_IF_ERROR(Annotate(CheckNoCountingColumn(parts, reading), features.front().name()));
   return parts;
 }
@@ -248,11 +271,12 @@ absl::StatusOr<Parts> ReadPaths(const Files& files, Reading& reading) {
 absl::StatusOr<Parts> ReadSource(const v1::Data::Source& source, const std::filesystem::path& root,
                                  Reading& reading) {
   const auto find = [&](const auto& patterns) {
-    return FindFiles({patterns.begin(), patterns.end()}, root);
+    return FindFiles({patterns.begin(), patterns.end()}, root, reading.files);
   };
   if (!source.path().empty()) {
-    ASSIGN_OR_RETURN(const Files files, find(source.path()));
-    return ReadPaths(WithParts(files), reading);
+    ASSIGN_OR_RETURN(const Files named, find(source.path()));
+    ASSIGN_OR_RETURN(const Files files, WithParts(named));
+    return ReadPaths(files, reading);
   }
   ASSIGN_OR_RETURN(const Files features, find(source.features()));
   ASSIGN_OR_RETURN(const Files labels, find(source.labels()));

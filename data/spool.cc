@@ -9,6 +9,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/store/object_cache.h"
 
 namespace accrual {
 namespace {
@@ -45,8 +46,7 @@ absl::StatusOr<Bytes> Spool::Finish() && {
 }
 
 void Spool::OpenFile() {
-  const char* chosen = std::getenv("TMPDIR");
-  folder_ = chosen != nullptr && *chosen != '\0' ? chosen : "/tmp";
+  folder_ = TemporaryFolder();
   std::string path = folder_ + "/accrual-XXXXXX";
   file_ = FileDescriptor(mkostemp(path.data(), O_CLOEXEC));
   if (!file_.valid()) {

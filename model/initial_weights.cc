@@ -6,6 +6,7 @@
 #include "common/base/files.h"
 #include "common/base/random.h"
 #include "common/base/status.h"
+#include "common/store/input_files.h"
 #include "common/tensor/safetensors.h"
 #include "common/tensor/shape.h"
 #include "model/job_graph.h"
@@ -49,7 +50,7 @@ absl::StatusOr<HostBuffer> OnnxWeights(const v1::Job& job, const v1::Graph& grap
 absl::Status ApplyInit(const v1::Job& job, const v1::Graph& graph, const std::vector<bool>& skipped,
                        const HostBuffer& weights) {
   ASSIGN_OR_RETURN(const auto path, ExpandPath(job.model().init(), job.folder()));
-  ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+  ASSIGN_OR_RETURN(const Bytes file, InputFiles::Patient().Map(path));
   const absl::Status status = ReadWeights(file.view, graph, skipped, weights);
   if (status.ok() || !status.message().starts_with(kDoesNotFit)) {
     return Annotate(status, path.string());

@@ -60,8 +60,9 @@ def store():
 
 
 @pytest.fixture
-def bucket(store, monkeypatch):
+def bucket(store, monkeypatch, tmp_path):
     """An empty bucket, which the processes of this test reach through its proxy."""
+    monkeypatch.setenv("ACCRUAL_OBJECT_CACHE", str(tmp_path / "objects"))
     with Bucket(store) as new:
         for name, value in new.environment.items():
             monkeypatch.setenv(name, value)

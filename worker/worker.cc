@@ -59,6 +59,7 @@ bool Worker::Suits(const v1::Welcome& welcome) const {
 
 absl::StatusOr<v1::Ready> Worker::Prepare(const v1::Welcome& welcome) {
   if (Suits(welcome)) return ready_;
+  std::exchange(files_, InputFiles::Patient()).remote().GiveUp();
   workload_.reset();
   const v1::Job& job = welcome.job();
   const auto make_graph = [&](const v1::Preprocessing& columns) {
@@ -67,12 +68,19 @@ absl::StatusOr<v1::Ready> Worker::Prepare(const v1::Welcome& welcome) {
   ASSIGN_OR_RETURN(JobData data, LoadJobData(job, welcome.graph(), data_root_,
                                              {.version = welcome.preprocessing_version(),
                                               .trained_with = welcome.trained_with(),
-                                              .make_graph = make_graph}));
+                                              .make_graph = make_graph,
+                                              .files = files_}));
   was_told_encodings_ = welcome.has_trained_with();
   v1::Graph graph = FollowsColumns(job) ? data.made_graph : welcome.graph();
   workload_ = std::make_unique<Workload>(job, std::move(graph), std::move(data));
   RETURN_IF_ERROR(CheckMemory(*workload_, hardware_));
   return ready_ = MakeReady(*workload_, hardware_);
+}
+
+std::unique_ptr<LeaseRunner> Worker::Start(LeaseRunner::Callbacks callbacks) {
+  if (callbacks.watch != nullptr)
+    callbacks.watch->SpareWhile([files = files_] { return files.remote().busy(); });
+  return std::make_unique<Executor>(*workload_, hardware_, std::move(callbacks));
 }
 
 }  // namespace accrual

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "client/trainer.h"
+#include "common/store/input_files.h"
 #include "worker/executor.h"
 
 namespace accrual {
@@ -15,12 +16,12 @@ class Worker : public Trainer {
   // `hardware` must outlive it.
   explicit Worker(const Hardware& hardware, std::optional<std::filesystem::path> data_root = {})
       : hardware_(hardware), data_root_(std::move(data_root)) {}
+  // Reading ahead must not hold up the end while a store is down.
+  ~Worker() override { files_.remote().GiveUp(); }
 
   absl::StatusOr<v1::Ready> Prepare(const v1::Welcome& welcome) override;
   const v1::Graph& graph(const v1::Welcome&) const override { return workload_->graph; }
-  std::unique_ptr<LeaseRunner> Start(LeaseRunner::Callbacks callbacks) override {
-    return std::make_unique<Executor>(*workload_, hardware_, std::move(callbacks));
-  }
+  std::unique_ptr<LeaseRunner> Start(LeaseRunner::Callbacks callbacks) override;
   HostAllocator& allocator() const override { return *hardware_.devices.front(); }
 
  private:
@@ -29,6 +30,7 @@ class Worker : public Trainer {
 
   const Hardware& hardware_;
   const std::optional<std::filesystem::path> data_root_;
+  InputFiles files_;  // The workload's.
   std::unique_ptr<const Workload> workload_;
   v1::Ready ready_;
   bool was_told_encodings_ = false;

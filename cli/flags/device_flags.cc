@@ -12,7 +12,9 @@
 #include <numeric>
 
 #include "common/base/host.h"
+#include "common/base/size.h"
 #include "common/base/status.h"
+#include "common/store/object_url.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/gpu_platform.h"
 
@@ -147,20 +149,6 @@ std::vector<std::string> DeviceFlags::ToArguments() const {
   return arguments;
 }
 
-absl::StatusOr<size_t> ParseSize(std::string_view flag, const std::string& text) {
-  const std::string upper = absl::AsciiStrToUpper(text);
-  std::string_view number = absl::StripSuffix(absl::StripSuffix(upper, "B"), "I");
-  const size_t unit =
-      number.empty() ? std::string_view::npos : std::string_view("KMGT").find(number.back());
-  if (unit != std::string_view::npos) number.remove_suffix(1);
-  double value = 0;
-  if (absl::SimpleAtod(number, &value)) {
-    if (unit != std::string_view::npos) value = std::ldexp(value, 10 * static_cast<int>(unit + 1));
-    if (value >= 1 && value < 1e18) return static_cast<size_t>(value);
-  }
-  return BadInput(flag, ": '", text, "' is not a size; write it as in 512M or 6G");
-}
-
 void AddTransportFlag(CLI::App& app, std::string& transport) {
   app.add_option("--transport", transport, "auto passes tensors through shared memory on one host")
       ->check(CLI::IsMember({"auto", "grpc"}))
@@ -170,6 +158,8 @@ void AddTransportFlag(CLI::App& app, std::string& transport) {
 void AddDataRootFlag(CLI::App& app, std::optional<std::filesystem::path>& root) {
   app.add_option("--data-root", root,
                  "Where relative data paths start (default: the job's data.root)")
+      ->check(
+          [](const std::string& path) { return std::string(RefuseCredentials(path).message()); })
       ->type_name("DIR");
 }
 

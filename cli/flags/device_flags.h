@@ -29,9 +29,6 @@ struct DeviceFlags {
   std::vector<std::string> ToArguments() const;
 };
 
-// In bytes. K, M, G and T are powers of 1024, with or without B or iB.
-absl::StatusOr<size_t> ParseSize(std::string_view flag, const std::string& text);
-
 // `transport` is "auto" or "grpc".
 void AddTransportFlag(CLI::App& app, std::string& transport);
 void AddDataRootFlag(CLI::App& app, std::optional<std::filesystem::path>& root);

@@ -2,6 +2,7 @@
 
 #include "cli/flags/device_flags.h"
 #include "common/base/host.h"
+#include "common/base/size.h"
 #include "common/base/status.h"
 #include "server/schedule/shard_layout.h"
 

@@ -131,7 +131,15 @@ absl::StatusOr<std::filesystem::path> ExpandPath(std::string_view text,
     absl::StrAppend(&expanded, rest.substr(0, open), value);
     rest.remove_prefix(close + 1);
   }
-  return root / absl::StrCat(expanded, rest);
+  expanded += rest;
+  constexpr std::string_view kScheme = "s3://";
+  if (expanded.starts_with(kScheme)) return expanded;
+  const std::string joined = root / expanded;
+  const size_t key = joined.find('/', kScheme.size());
+  if (!joined.starts_with(kScheme) || key == std::string::npos) return joined;
+  // A bucket does not resolve "." and "..".
+  return joined.substr(0, key) +
+         std::filesystem::path(joined.substr(key)).lexically_normal().string();
 }
 
 }  // namespace accrual

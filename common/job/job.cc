@@ -10,6 +10,7 @@
 #include "common/base/status.h"
 #include "common/job/optimizer_defaults.h"
 #include "common/job/yaml_writer.h"
+#include "common/store/object_url.h"
 #include "proto/rule.pb.h"
 
 namespace accrual {
@@ -116,6 +117,7 @@ class Resolver {
   }
 
   absl::Status ResolveFolder(const std::filesystem::path& path) {
+    if (IsObjectUrl(job_.folder())) return absl::OkStatus();
     std::error_code error;
     const std::filesystem::path folder = std::filesystem::weakly_canonical(
         std::filesystem::absolute(path, error).parent_path() / job_.folder(), error);
@@ -396,6 +398,10 @@ absl::StatusOr<JobFile> LoadJob(const std::filesystem::path& path,
 
 absl::StatusOr<JobFile> ParseJob(const std::string& text, const std::filesystem::path& path,
                                  const std::vector<std::string>& overrides) {
+  // First, since other errors quote the text.
+  RETURN_IF_ERROR(Annotate(RefuseCredentials(text), path.string()));
+  for (const std::string& value : overrides)
+    RETURN_IF_ERROR(Annotate(RefuseCredentials(value), "--set"));
   JobFile file;
   ASSIGN_OR_RETURN(file.locations, ReadYaml(text, path.string(), overrides, file.job));
   // Flags alone change the script's optimizer, unless they name another.

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "common/base/status.h"
 
@@ -21,21 +22,26 @@ bool IsBucketName(std::string_view name) {
   });
 }
 
+// `rest` follows the scheme.
+bool StartsWithCredentials(std::string_view rest) {
+  const std::string_view url = rest.substr(0, rest.find_first_of(" \t\r\n,'\""));
+  // A secret may hold slashes, so the '@' need not come before the first one.
+  const std::string_view first = url.substr(0, url.find('/'));
+  return absl::StrContains(first, '@') ||
+         (absl::StrContains(url, '@') && absl::StrContains(first, ':') &&
+          !absl::StrContains(first, ":-")) ||
+         absl::StrContainsIgnoreCase(url, "X-Amz-Signature=") ||
+         absl::StrContainsIgnoreCase(url, "X-Amz-Credential=");
+}
+
 }  // namespace
 
 std::string ObjectUrl::ToString() const { return absl::StrCat(kObjectScheme, bucket, "/", key); }
 
 absl::Status RefuseCredentials(std::string_view text) {
-  if (!IsObjectUrl(text)) return absl::OkStatus();
-  text.remove_prefix(kObjectScheme.size());
-  // A secret may hold slashes, so the '@' need not come before the first one.
-  const std::string_view first = text.substr(0, text.find('/'));
-  const bool has_user = absl::StrContains(first, '@') ||
-                        (absl::StrContains(text, '@') && absl::StrContains(first, ':') &&
-                         !absl::StrContains(first, ":-"));
-  const bool is_signed = absl::StrContainsIgnoreCase(text, "X-Amz-Signature=") ||
-                         absl::StrContainsIgnoreCase(text, "X-Amz-Credential=");
-  if (!has_user && !is_signed) return absl::OkStatus();
+  const std::vector<std::string_view> pieces = absl::StrSplit(text, kObjectScheme);
+  if (std::none_of(pieces.begin() + 1, pieces.end(), StartsWithCredentials))
+    return absl::OkStatus();
   return BadInput("an s3:// path must not hold credentials; write s3://BUCKET/KEY, and set ",
                   "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY");
 }

@@ -21,7 +21,7 @@ inline bool IsObjectUrl(std::string_view path) { return path.starts_with(kObject
 // Reads "s3://BUCKET/KEY". An error never repeats text that may hold credentials.
 absl::StatusOr<ObjectUrl> ParseObjectUrl(std::string_view text);
 
-// Fails if `text` is such a URL with credentials in it, or a signature after it.
+// Fails if `text` holds such a URL with credentials in it, or a signature after it.
 absl::Status RefuseCredentials(std::string_view text);
 
 }  // namespace accrual

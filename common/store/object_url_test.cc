@@ -26,6 +26,8 @@ TEST(ObjectUrlTest, RefusesCredentialsWithoutRepeatingThem) {
     EXPECT_THAT(status, IsBadInput("must not hold credentials"));
     EXPECT_THAT(status.message(), testing::Not(testing::HasSubstr("hush")));
   }
+  EXPECT_FALSE(RefuseCredentials("path: [s3://a/b, '${X:-s3://id:hush@c}']").ok());
+  EXPECT_OK(RefuseCredentials("{root: s3://bucket, path: icon@2x.png}"));
   EXPECT_OK(RefuseCredentials("s3://${BUCKET:-mine}/icon@2x.png"));
 }
 

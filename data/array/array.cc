@@ -86,12 +86,12 @@ std::string Array::Text(int64_t index) const {
   });
 }
 
-absl::Status CheckSize(const Array& array) {
+absl::Status CheckSize(const Array& array, uint64_t size) {
   if (array.shape.empty() || ElementCount(array.shape) == 0) {
     return BadInput("has shape ", FormatShape(array.shape), ", so it holds no rows of data");
   }
   const int64_t needed = ElementCount(Shape{ElementCount(array.shape), ElementBytes(array.type)});
-  const auto present = static_cast<int64_t>(array.bytes.view.size());
+  const auto present = static_cast<int64_t>(size);
   if (present == needed) return absl::OkStatus();
   return BadInput(present < needed ? "is truncated" : "is longer than its header says", ": shape ",
                   FormatShape(array.shape), " takes ", FormatCount(needed),
@@ -99,11 +99,12 @@ absl::Status CheckSize(const Array& array) {
                   present < needed ? "; download or save it again" : "; save one array in a file");
 }
 
-absl::Status CheckFinite(const Array& array) {
+absl::Status CheckFinite(const Array& array, int64_t first_row) {
   if (array.is_integer()) return absl::OkStatus();
-  return CheckValues(array, [](float value) -> std::string_view {
+  const auto problem = [](float value) -> std::string_view {
     return std::isfinite(value) ? "" : "which is not a finite float32; drop or fill in the row";
-  });
+  };
+  return CheckValues(array, problem, first_row);
 }
 
 }  // namespace accrual

@@ -52,25 +52,26 @@ struct Array {
   std::string Text(int64_t index) const;
 };
 
-// Checks that there is at least one row, and that the bytes are exactly those of the shape.
-absl::Status CheckSize(const Array& array);
+// Checks that there is at least one row, and that the shape takes exactly `size` bytes.
+absl::Status CheckSize(const Array& array, uint64_t size);
 
-// Calls `problem` on each value until it names one, and reports that with its place.
+// Calls `problem` on each value until it names one, and reports that with its place. The array
+// starts at `first_row` of its file.
 template <typename Problem>
-absl::Status CheckValues(const Array& array, Problem problem) {
+absl::Status CheckValues(const Array& array, Problem problem, int64_t first_row = 0) {
   std::vector<float> values(ElementCount(array.row_shape()));
   for (int64_t row = 0; row < array.rows(); ++row) {
     array.Read(row * std::ssize(values), values);
     for (const float value : values) {
       if (const std::string_view text = problem(value); !text.empty()) {
-        return BadInput("row ", row, " (counting from 0) holds ", value, ", ", text);
+        return BadInput("row ", first_row + row, " (counting from 0) holds ", value, ", ", text);
       }
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckFinite(const Array& array);
+absl::Status CheckFinite(const Array& array, int64_t first_row = 0);
 
 inline Shape Squeeze(Shape shape) {
   std::erase(shape, 1);

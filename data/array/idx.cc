@@ -30,7 +30,7 @@ std::optional<ElementType> TypeOf(char code) {
 
 bool IsIdx(std::string_view file) { return file.starts_with(std::string_view("\0\0", 2)); }
 
-absl::StatusOr<Array> ParseIdx(const Bytes& file) {
+absl::StatusOr<Array> ParseIdxHeader(const Bytes& file) {
   const std::string_view bytes = file.view;
   const size_t header = bytes.size() < 4 ? 4 : 4 + 4 * size_t{static_cast<uint8_t>(bytes[3])};
   if (bytes.size() < header) return BadInput("is truncated in its header; download it again");
@@ -45,7 +45,12 @@ absl::StatusOr<Array> ParseIdx(const Bytes& file) {
     }
     array.shape.push_back(dimension);
   }
-  RETURN_IF_ERROR(CheckSize(array));
+  return array;
+}
+
+absl::StatusOr<Array> ParseIdx(const Bytes& file) {
+  ASSIGN_OR_RETURN(Array array, ParseIdxHeader(file));
+  RETURN_IF_ERROR(CheckSize(array, array.bytes.view.size()));
   return array;
 }
 

@@ -96,7 +96,7 @@ absl::StatusOr<Bytes> ToRowMajor(const Array& array, SpoolBudget& budget) {
 
 bool IsNpy(std::string_view file) { return file.starts_with(kMagic); }
 
-absl::StatusOr<Array> ParseNpy(const Bytes& file, SpoolBudget& budget) {
+absl::StatusOr<Array> ParseNpyHeader(const Bytes& file, bool& fortran_order) {
   const std::string_view bytes = file.view;
   absl::Status truncated = BadInput("is truncated in its header; save it again");
   if (bytes.size() < 12) return truncated;
@@ -118,8 +118,15 @@ absl::StatusOr<Array> ParseNpy(const Bytes& file, SpoolBudget& budget) {
   }
   Array array{.shape = *shape, .bytes = {bytes.substr(start + length), file.owner}};
   RETURN_IF_ERROR(ParseType(ValueOf(header, "descr"), array));
-  RETURN_IF_ERROR(CheckSize(array));
-  if (order.starts_with("True")) {
+  fortran_order = order.starts_with("True");
+  return array;
+}
+
+absl::StatusOr<Array> ParseNpy(const Bytes& file, SpoolBudget& budget) {
+  bool fortran_order = false;
+  ASSIGN_OR_RETURN(Array array, ParseNpyHeader(file, fortran_order));
+  RETURN_IF_ERROR(CheckSize(array, array.bytes.view.size()));
+  if (fortran_order) {
     ASSIGN_OR_RETURN(array.bytes, ToRowMajor(array, budget));
   }
   return array;

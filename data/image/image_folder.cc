@@ -29,11 +29,6 @@ namespace fs = std::filesystem;
 constexpr int kMaxDepth = 16;
 constexpr size_t kEndBytes = 4096;
 
-bool IsFolder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
-}
-
 bool HasImageName(const fs::path& path) {
   const std::string extension = absl::AsciiStrToLower(path.extension().string());
   return extension == ".jpg" || extension == ".jpeg" || extension == ".jpe" ||
@@ -48,10 +43,12 @@ bool IsSystemFile(const std::string& name) {
 
 class ImageLister {
  public:
-  explicit ImageLister(Reading& reading) : reading_(reading), labels_(reading) {}
+  explicit ImageLister(Reading& reading) : reading_(reading), labels_(reading) {
+    images_.files = reading.files;
+  }
 
   absl::Status Add(const fs::path& path) {
-    if (IsFolder(path)) return AddFolder(path, "", 0);
+    if (reading_.files.IsFolder(path)) return AddFolder(path, "", 0);
     std::error_code ignored;
     return AddFile(path, fs::absolute(path, ignored).lexically_normal().parent_path().filename());
   }
@@ -67,8 +64,9 @@ class ImageLister {
                  reading_.labelled() ? " in a class's folder" : "", ", such as ", first_skipped_);
     }
     if (HashesAll()) {
-      ASSIGN_OR_RETURN(images_.fingerprint,
-                       FingerprintImages(images_.paths, FingerprintCache::OfUser()));
+      ASSIGN_OR_RETURN(
+          images_.fingerprint,
+          FingerprintImages(images_.paths, FingerprintCache::OfUser(), reading_.files));
     }
     if (reading_.old_rules()) images_.orientation = Orientation::kJpegExif;
     Part part{std::move(images_)};
@@ -83,19 +81,13 @@ class ImageLister {
     if (depth > kMaxDepth) {
       return BadInput(folder.string(), ": lies over 16 folders deep; remove any link that loops");
     }
-    std::vector<std::string> names;
-    std::error_code error;
-    for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
-         entry.increment(error)) {
-      names.push_back(entry->path().filename());
-    }
-    if (error) return BadInput(folder.string(), ": cannot list it: ", error.message());
+    ASSIGN_OR_RETURN(std::vector<std::string> names, reading_.files.Names(folder));
     std::erase_if(names, IsSystemFile);
-    std::ranges::sort(names);
     for (const std::string& name : names) {
       const fs::path path = folder / name;
-      RETURN_IF_ERROR(IsFolder(path) ? AddFolder(path, depth == 0 ? name : label, depth + 1)
-                                     : AddFile(path, label));
+      RETURN_IF_ERROR(reading_.files.IsFolder(path)
+                          ? AddFolder(path, depth == 0 ? name : label, depth + 1)
+                          : AddFile(path, label));
     }
     return absl::OkStatus();
   }
@@ -106,7 +98,9 @@ class ImageLister {
       ++skipped_;
       return absl::OkStatus();
     }
-    if (!HashesAll()) RETURN_IF_ERROR(HashEnds(path));
+    // Without a run, the ends are only checked early, which is not worth a request each.
+    if (reading_.for_run ? !HashesAll() : !IsObjectUrl(path.native()))
+      RETURN_IF_ERROR(HashEnds(path));
     images_.paths.push_back(path);
     if (!reading_.labelled()) return absl::OkStatus();
     return Annotate(labels_.Add(label, std::nullopt), path.string());
@@ -116,7 +110,7 @@ class ImageLister {
 
   // Under the old rules, the ends are all that the fingerprint covers.
   absl::Status HashEnds(const fs::path& path) {
-    ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+    ASSIGN_OR_RETURN(const Bytes file, reading_.files.Map(path));
     const std::string_view bytes = file.view;
     RETURN_IF_ERROR(Annotate(CheckImageEnds(bytes), path.string()));
     const size_t count = std::min(bytes.size(), kEndBytes);
@@ -143,8 +137,9 @@ absl::StatusOr<uint64_t> HashEach(
   std::mutex mutex;  // Guards `failure`, and writes to `failed`.
   std::atomic<size_t> failed = paths.size();
   absl::Status failure;
-  // More threads than cores, since they mostly wait for a disk.
-  ThreadPool(std::clamp(2 * UsableCpus(), 8, 32)).Run(paths.size(), [&](size_t i) {
+  // More threads than cores, since they mostly wait for a disk or a store.
+  const int least = std::ranges::any_of(paths, IsObjectUrl) ? 32 : 8;
+  ThreadPool(std::clamp(2 * UsableCpus(), least, 32)).Run(paths.size(), [&](size_t i) {
     if (i > failed) return;
     const absl::StatusOr<uint64_t> result = hash(paths[i]);
     hashes[i] = result.value_or(0);
@@ -156,15 +151,15 @@ absl::StatusOr<uint64_t> HashEach(
   return XXH3_64bits(hashes.data(), hashes.size() * sizeof(uint64_t));
 }
 
-absl::StatusOr<uint64_t> HashContent(const std::string& path) {
-  ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+absl::StatusOr<uint64_t> HashContent(const InputFiles& files, const std::string& path) {
+  ASSIGN_OR_RETURN(const Bytes file, files.Map(path));
   RETURN_IF_ERROR(Annotate(CheckImageEnds(file.view), path));
   return XXH3_64bits(file.view.data(), file.view.size());
 }
 
 }  // namespace
 
-bool NamesImages(const DataFile& file) { return HasImageName(file.path) || IsFolder(file.path); }
+bool NamesImages(const DataFile& file) { return HasImageName(file.path) || file.is_folder(); }
 
 absl::StatusOr<Part> ListImages(const std::vector<DataFile>& files, Reading& reading) {
   const std::string name = files.front().name();
@@ -190,13 +185,19 @@ FingerprintCache FingerprintCache::OfUser() {
 }
 
 absl::StatusOr<uint64_t> FingerprintImages(const std::vector<std::string>& paths,
-                                           const FingerprintCache& cache) {
+                                           const FingerprintCache& cache, const InputFiles& files) {
   using std::chrono::system_clock;
   const time_t latest = system_clock::to_time_t(system_clock::now() - cache.least_age);
   std::atomic<int64_t> bytes = 0;
   std::atomic<bool> settled = true;
   // It includes ctime, which unlike mtime no program can set back.
   const auto stamp = [&](const std::string& path) -> absl::StatusOr<uint64_t> {
+    if (IsObjectUrl(path)) {
+      ASSIGN_OR_RETURN(const ObjectInfo object, files.remote().Version(path));
+      bytes += static_cast<int64_t>(object.size);
+      const std::string text = absl::StrCat(path, " ", object.size, " ", object.etag);
+      return XXH3_64bits(text.data(), text.size());
+    }
     struct stat file{};
     if (stat(path.c_str(), &file) != 0) return BadInput(FileError(path, "read it").message());
     bytes += file.st_size;
@@ -206,15 +207,16 @@ absl::StatusOr<uint64_t> FingerprintImages(const std::vector<std::string>& paths
                      file.st_mtim.tv_nsec, " ", file.st_ctim.tv_sec, " ", file.st_ctim.tv_nsec);
     return XXH3_64bits(text.data(), text.size());
   };
+  const auto content = [&](const std::string& path) { return HashContent(files, path); };
   ASSIGN_OR_RETURN(const uint64_t stamps, HashEach(paths, stamp));
-  if (cache.folder.empty() || bytes < cache.least_bytes) return HashEach(paths, HashContent);
+  if (cache.folder.empty() || bytes < cache.least_bytes) return HashEach(paths, content);
 
   const std::filesystem::path entry = cache.folder / Hex(stamps);
   const std::string cached = ReadFile(entry, 16).value_or("");
   if (uint64_t known = 0; absl::SimpleHexAtoi(cached, &known) && Hex(known) == cached) return known;
   spdlog::info("reading {} MiB of images for their fingerprint, which is then noted in {}",
                FormatCount(bytes >> 20), Printable(cache.folder.string()));
-  ASSIGN_OR_RETURN(const uint64_t fingerprint, HashEach(paths, HashContent));
+  ASSIGN_OR_RETURN(const uint64_t fingerprint, HashEach(paths, content));
   if (settled) {
     // If this fails, the next start just hashes the files again.
     std::error_code ignored;

@@ -33,8 +33,10 @@ struct FingerprintCache {
 };
 
 // Hashes every byte of the files, several at a time, and refuses those that are not complete
-// images. A cache entry is valid while each file keeps its path, inode, size, mtime and ctime.
+// images. A cache entry is valid while each file keeps its path, inode, size, mtime and ctime, and
+// each object its ETag.
 absl::StatusOr<uint64_t> FingerprintImages(const std::vector<std::string>& paths,
-                                           const FingerprintCache& cache);
+                                           const FingerprintCache& cache,
+                                           const InputFiles& files = {});
 
 }  // namespace accrual

@@ -43,7 +43,7 @@ std::optional<std::pair<double, double>> IntegerRange(int64_t type) {
   return kRanges.contains(type) ? std::optional(kRanges.at(type)) : std::nullopt;
 }
 
-absl::StatusOr<Bytes> ExternalBytes(const Tensor& tensor, const std::filesystem::path& folder) {
+absl::StatusOr<Bytes> ExternalBytes(const Tensor& tensor, ModelFolder& folder) {
   std::filesystem::path location;
   uint64_t offset = 0;
   uint64_t length = UINT64_MAX;
@@ -58,7 +58,8 @@ absl::StatusOr<Bytes> ExternalBytes(const Tensor& tensor, const std::filesystem:
     return BadInput("keeps its data in '", location.string(), "', outside the model's folder; ",
                     "export the model again, with its data beside it");
   }
-  absl::StatusOr<Bytes> file = MapFile(folder / location);
+  absl::StatusOr<Bytes> file = folder.Map(location);
+  if (absl::IsUnavailable(file.status())) return file;
   if (!file.ok()) return BadInput(file.status().message(), ", and keep that file beside the model");
   file->view = file->view.substr(std::min<uint64_t>(offset, file->view.size()), length);
   return file;
@@ -69,8 +70,7 @@ Bytes BytesOf(const google::protobuf::RepeatedField<T>& values) {
   return {{reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)}, nullptr};
 }
 
-absl::StatusOr<Bytes> StoredBytes(const Tensor& tensor, ElementType type,
-                                  const std::filesystem::path& folder) {
+absl::StatusOr<Bytes> StoredBytes(const Tensor& tensor, ElementType type, ModelFolder& folder) {
   if (tensor.is_external()) return ExternalBytes(tensor, folder);
   if (tensor.has_raw()) return Bytes{tensor.raw(), nullptr};
   if (type == ElementType::kFloat32) return BytesOf(tensor.floats());
@@ -151,7 +151,7 @@ absl::StatusOr<Constant> Constant::Cast(int64_t to) const {
   return result;
 }
 
-absl::StatusOr<Constant> ReadTensor(const Tensor& tensor, const std::filesystem::path& folder) {
+absl::StatusOr<Constant> ReadTensor(const Tensor& tensor, ModelFolder& folder) {
   const std::optional<ElementType> type = TypeOf(tensor.type());
   if (!type) return BadInput("has a type other than floats and integers; export a float32 model");
   const Shape shape = ToShape(tensor.dims());

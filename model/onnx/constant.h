@@ -7,6 +7,7 @@
 
 #include "common/tensor/host_buffer.h"
 #include "common/tensor/shape.h"
+#include "model/onnx/model_folder.h"
 #include "proto/onnx.pb.h"
 
 namespace accrual::onnx {
@@ -43,6 +44,6 @@ struct Constant {
 bool IsFloatingPoint(int64_t type);
 
 // External data must lie in `folder` or below it.
-absl::StatusOr<Constant> ReadTensor(const Tensor& tensor, const std::filesystem::path& folder);
+absl::StatusOr<Constant> ReadTensor(const Tensor& tensor, ModelFolder& folder);
 
 }  // namespace accrual::onnx

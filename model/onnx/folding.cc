@@ -48,8 +48,7 @@ absl::StatusOr<Shape> Reshape(const Shape& shape, const Shape& target, bool zero
   return BadInput("cannot make ", FormatShape(target), " of ", FormatShape(shape));
 }
 
-absl::StatusOr<Constant> Literal(const Attributes& attributes,
-                                 const std::filesystem::path& folder) {
+absl::StatusOr<Constant> Literal(const Attributes& attributes, ModelFolder& folder) {
   if (const Attribute* value = attributes.Find("value")) return ReadTensor(value->tensor(), folder);
   if (attributes.Find("value_ints")) return Constant::Of(attributes.Integers("value_ints"));
   if (const Attribute* value = attributes.Find("value_int")) {
@@ -126,8 +125,7 @@ absl::StatusOr<Constant> Pick(const std::string& op, const Constants& inputs,
 
 bool CanFold(std::string_view op) { return std::ranges::find(kFoldable, op) != kFoldable.end(); }
 
-absl::StatusOr<Constant> Fold(const Node& node, const Constants& inputs,
-                              const std::filesystem::path& folder) {
+absl::StatusOr<Constant> Fold(const Node& node, const Constants& inputs, ModelFolder& folder) {
   const std::string& op = node.op();
   const Attributes attributes(node);
   if (op == "Constant") return Literal(attributes, folder);

@@ -18,8 +18,7 @@ using Constants = std::vector<std::optional<Constant>>;
 
 bool CanFold(std::string_view op);
 // The Shape operator reads only the shape of its input.
-absl::StatusOr<Constant> Fold(const Node& node, const Constants& inputs,
-                              const std::filesystem::path& folder);
+absl::StatusOr<Constant> Fold(const Node& node, const Constants& inputs, ModelFolder& folder);
 
 // The shape that a Reshape, Flatten, Squeeze or Unsqueeze node makes of `shape`.
 absl::StatusOr<Shape> Reshaped(const Node& node, const Shape& shape,

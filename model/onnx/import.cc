@@ -9,6 +9,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/job.h"
+#include "common/store/input_files.h"
 #include "model/onnx/export.h"
 #include "model/onnx/export_columns.h"
 #include "model/onnx/folding.h"
@@ -125,7 +126,7 @@ absl::StatusOr<ImportedModel> ImportOnnx(std::string_view file, const std::files
 
 absl::StatusOr<ImportedModel> ImportJobModel(const v1::Job& job, OnnxReading reading) {
   ASSIGN_OR_RETURN(const auto path, ExpandPath(job.model().onnx(), job.folder()));
-  ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
+  ASSIGN_OR_RETURN(const Bytes file, InputFiles::Patient().Map(path));
   ASSIGN_OR_RETURN(ImportedModel model, Annotate(ImportOnnx(file.view, path.parent_path(),
                                                             ToShape(job.model().input()), reading),
                                                  path.string()));

@@ -81,7 +81,7 @@ class Translation {
   const Model& model_;
   const Graph& file_;
   const bool strict_;
-  const std::filesystem::path folder_;
+  ModelFolder folder_;
   const int64_t batch_;
   int64_t opset_ = 0;
   GraphBuilder builder_;
