@@ -17,6 +17,7 @@ from PIL import Image
 
 from tests.bucket import KEY_ID, SECRET, Answer, Bucket
 from tests.certificates import Authority
+from tests.clicks import click_job, results
 from tests.harness import TIMEOUT, accrual, model_bytes, save_job, sets, train
 
 pytestmark = pytest.mark.xdist_group("store")
@@ -274,6 +275,14 @@ def test_a_model_starts_from_a_bucket(tmp_path, folder, bucket):
     bucket.delete("models/weights.data")
     error = accrual("check", job, *sets(setting.format(root)), code=2).stderr
     assert f"{root}/weights.data: does not exist" in error
+
+
+def test_tables_start_from_a_bucket(tmp_path, folder, bucket):
+    job = click_job(folder, rows=200)
+    train(job, folder / "first")
+    for name, start in [("disk", folder), ("bucket", bucket.upload(folder, "models"))]:
+        train(job, tmp_path / name, *sets(f"model.init={start}/first/model.safetensors"))
+    assert results(tmp_path / "bucket") == results(tmp_path / "disk")
 
 
 @pytest.mark.slow

@@ -156,8 +156,10 @@ absl::StatusOr<StartingPoint> LoadOtherRun(const ServingFlags& flags, const Disk
 // The tables beside the file of `model.init`.
 absl::Status VisitInitialRows(const JobFile& file, const v1::Graph& graph, RowBlockSink visit) {
   ASSIGN_OR_RETURN(const auto path, ExpandPath(file.job.model().init(), file.job.folder()));
+  const std::unique_ptr<Disk> disk = OpenFolder(path.parent_path(), {});
   const absl::StatusOr<std::set<int>> found =
-      VisitTables(*OpenDisk(path.parent_path()), graph, path.filename().string(), visit);
+      VisitTables(*disk, graph, path.filename().string(), visit);
+  RETURN_IF_ERROR(disk->failure());
   if (absl::IsInvalidArgument(found.status())) {
     return BadInput(file.locations.Describe("model.init"), ": ", found.status().message(),
                     ". To start with empty tables, name ", graph.tables(0).name(),
