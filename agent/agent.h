@@ -10,7 +10,7 @@
 #include <functional>
 
 #include "common/base/files.h"
-#include "common/net/grpc_client.h"
+#include "common/net/redialer.h"
 
 namespace accrual {
 

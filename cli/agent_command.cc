@@ -4,7 +4,6 @@
 #include "cli/command.h"
 #include "cli/flags/client_flags.h"
 #include "common/base/status.h"
-#include "common/net/address.h"
 #include "launcher/signals.h"
 
 namespace accrual {
@@ -12,7 +11,7 @@ namespace {
 
 absl::Status Run(const ClientFlags& flags, bool only_check) {
   ASSIGN_OR_RETURN(const DialOptions dial, flags.LoadDialOptions());
-  if (!flags.server.address.empty()) RETURN_IF_ERROR(ParseAddress(flags.server.address).status());
+  RETURN_IF_ERROR(SplitAddresses(flags.server.address).status());
   if (only_check) return absl::OkStatus();
   // A scheduler may signal every process of a worker. The script decides what becomes of both.
   CatchStopSignals();

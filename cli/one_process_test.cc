@@ -9,11 +9,11 @@
 #include "kernels/cpu/cpu_device.h"
 #include "model/initial_weights.h"
 #include "model/job_graph.h"
+#include "server/follower/follower.h"
 #include "server/leader/leader.h"
 #include "server/leader/run_start.h"
 #include "server/output/run_folder.h"
 #include "server/rpc/event_loop.h"
-#include "server/shard/follower.h"
 #include "worker/worker.h"
 
 namespace accrual {
@@ -46,7 +46,8 @@ class Job {
       options.start_from = FromWeights(ValueOf(InitialWeights(file_, graph_)));
     }
     EXPECT_OK(WriteFile(leader_.address_file, {Listen(loop)}));
-    Leader leader(file_.job, graph_, loop.runtime(), std::move(options));
+    Leader leader(file_.job, graph_, loop.runtime(), std::move(options),
+                  Takeover::Alone(loop.runtime(), 0));
     return Run(loop, leader);
   }
 
@@ -56,7 +57,7 @@ class Job {
     offer.set_index(1);
     offer.set_count(shards_);
     offer.set_address(Listen(loop));
-    Follower follower(offer, loop.runtime());
+    Follower follower(offer, loop.runtime(), Takeover::Alone(loop.runtime(), 1));
     loop.Follow({leader_, kPatience});
     return Run(loop, follower);
   }

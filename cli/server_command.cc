@@ -1,44 +1,23 @@
 #include <absl/cleanup/cleanup.h>
-#include <absl/random/random.h>
-#include <absl/strings/escaping.h>
-#include <absl/strings/strip.h>
 #include <spdlog/spdlog.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
 #include <filesystem>
-#include <iostream>
 #include <utility>
 
 #include "cli/command.h"
-#include "cli/flags/job_flags.h"
-#include "cli/flags/server_flags.h"
-#include "cli/flags/starting_point.h"
-#include "cli/runs/run_report.h"
 #include "cli/runs/uploads.h"
-#include "common/base/blocking_queue.h"
-#include "common/base/files.h"
-#include "common/base/host.h"
+#include "cli/server_roles.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
-#include "common/net/credentials.h"
 #include "common/net/tls.h"
 #include "common/net/token_tls.h"
-#include "launcher/console.h"
 #include "launcher/signals.h"
 #include "launcher/supervisor.h"
-#include "server/event.h"
-#include "server/leader/leader.h"
-#include "server/leader/script_waiter.h"
-#include "server/monitoring/metrics_watcher.h"
 #include "server/monitoring/monitor.h"
-#include "server/monitoring/trace.h"
 #include "server/output/run_folder.h"
-#include "server/rpc/event_loop.h"
-#include "server/rpc/grpc_server.h"
-#include "server/schedule/shard_layout.h"
-#include "server/shard/follower.h"
 
 namespace accrual {
 namespace {
@@ -120,45 +99,6 @@ absl::StatusOr<ListenOptions> PrepareToListen(const ServerFlags& flags, const Ad
                        flags.serving.transport == "auto"};
 }
 
-std::filesystem::path DefaultFolder(const v1::Job& job) {
-  return std::filesystem::path("runs") / job.name();
-}
-
-// What a server has set up, whichever shard it is.
-struct Server {
-  const ServerFlags& flags;
-  const ListenOptions& listen;
-  const FileDescriptor& supervisor_pipe;
-  MetricsWatcher& watcher;
-  EventLoop& loop;
-};
-
-void NotifySupervisor(const FileDescriptor& supervisor_pipe, std::string_view line) {
-  if (supervisor_pipe.valid())
-    WriteAll(supervisor_pipe, absl::StrCat(line, "\n"), "").IgnoreError();
-}
-
-// The address with any wildcard host replaced, so that others can connect to it.
-std::string Advertise(Address address) {
-  if (address.IsWildcard()) address.host = HostName();
-  return address.ToString();
-}
-
-// Returns the port.
-absl::StatusOr<int> Listen(const Server& server) {
-  Address address = server.listen.address;
-  ASSIGN_OR_RETURN(address.port, server.loop.Listen(server.listen));
-  spdlog::info("listening on {}{}", Printable(address.ToString()),
-               server.listen.credentials.certificate.empty() ? "" : " with TLS");
-  if (server.flags.listen.empty() && server.flags.peers.empty()) {
-    spdlog::info("only this host can reach it; for others, add --listen '[::]:{}'", address.port);
-  }
-  if (!server.flags.address_file.empty()) {
-    RETURN_IF_ERROR(WriteThrough(server.flags.address_file, Advertise(address) + "\n"));
-  }
-  return address.port;
-}
-
 // Null without --monitor.
 absl::StatusOr<std::unique_ptr<Monitor>> OpenMonitor(const ServerFlags& flags, std::string token,
                                                      const FileDescriptor& supervisor_pipe,
@@ -176,209 +116,116 @@ absl::StatusOr<std::unique_ptr<Monitor>> OpenMonitor(const ServerFlags& flags, s
   return monitor;
 }
 
-absl::Status Follow(const Server& server, const std::optional<CheckedJob>& job) {
-  const ServerFlags& flags = server.flags;
-  EventLoop& loop = server.loop;
-  ASSIGN_OR_RETURN(Address own, ParseAddress(flags.peers[flags.index()]));
-  ASSIGN_OR_RETURN(const int port, Listen(server));
-  if (own.port == 0) own.port = port;
-  v1::Report::Offer offer;
-  offer.set_index(flags.index());
-  offer.set_count(flags.shards());
-  offer.set_address(own.ToString());
-  if (job && !job->file.incomplete) *offer.mutable_job() = job->file.job;
-  Follower follower(offer, loop.runtime());
-  loop.Follow(
-      {{flags.peers.front(), {}}, Seconds(flags.connect_timeout), {server.listen.credentials}});
-  absl::Status outcome = loop.Run(follower);
-  loop.AnswerLatePeers(follower, Seconds(0));
-  if (outcome.ok()) spdlog::info("the job has finished");
-  return flags.supervised && absl::IsAborted(outcome) ? absl::OkStatus() : outcome;
-}
-
-void WarnOfUnevenShards(const CheckedJob& job, int count) {
-  if (!job.graph.tables().empty()) return;  // Every server holds rows of those.
-  const auto shards = CutShards(job.file.job.optimizer(), job.graph, count);
-  if (std::ranges::any_of(shards, [](const v1::Shard& shard) { return SizeOf(shard) == 0; })) {
-    spdlog::warn("the model has too few parts for {} servers, so some will hold nothing", count);
-  }
-}
-
-// The previous server may have been killed after writing the summary but before the report.
-void WriteMissingReport(const Disk& disk, MetricsWatcher& watcher) {
-  const absl::StatusOr<Bytes> lines = disk.Read(kMetricsFile);
-  if (lines.ok() && !disk.Has(kReportFile)) watcher.Add(std::string(lines->view), /*anew=*/true);
-}
-
-absl::Status PrintResult(const Disk& disk) {
-  ASSIGN_OR_RETURN(const RunReport report, ReadRunReport(disk));
-  std::cout << DescribeResult(report) << "model: " << Printable(disk.PathOf(kModelFile)) << "\n"
-            << std::flush;
+// A standby takes its primary's shard, peers and folder, unless it was given its own.
+absl::Status AskPrimary(const Credentials& credentials, BlockingQueue<Event>& events,
+                        ServerFlags& flags) {
+  if (flags.standby_for.empty() || (flags.shard && !flags.serving.out.empty()))
+    return absl::OkStatus();
+  const Wait wait = {"its primary", flags.connect_timeout,
+                     "check --standby-for, or raise --connect-timeout"};
+  ASSIGN_OR_RETURN(const v1::JobStatus primary,
+                   Await(flags, wait, events, [&]() -> absl::StatusOr<v1::JobStatus> {
+                     ASSIGN_OR_RETURN(v1::JobStatus status,
+                                      FetchStatus(flags.standby_for, credentials, Seconds(2)));
+                     if (!status.folder().empty()) return status;
+                     return absl::UnavailableError("the primary has no output folder yet");
+                   }));
+  if (flags.serving.out.empty()) flags.serving.out = primary.folder();
+  if (flags.shard || primary.peers().empty()) return absl::OkStatus();
+  flags.shard = primary.shard();
+  flags.peers.assign(primary.peers().begin(), primary.peers().end());
   return absl::OkStatus();
 }
 
-// Listens until a worker's script has completed the job. Returns the events for the leader.
-absl::StatusOr<std::vector<Event>> AwaitScript(const Server& server, JobFile& job,
-                                               std::filesystem::path& out) {
-  const ServerFlags& flags = server.flags;
-  RETURN_IF_ERROR(Listen(server).status());
-  NotifySupervisor(server.supervisor_pipe, kWaitingMessage);
-  if (!flags.supervised) spdlog::info("the first worker's script brings the job");
-  const auto folder_of = [&](const v1::Job& whole, const std::string& wished) {
-    if (!flags.serving.out.empty()) return flags.serving.out;
-    return wished.empty() ? DefaultFolder(whole) : std::filesystem::path(wished);
-  };
-  const bool launched = flags.supervised || flags.until_eof;
-  ScriptWaiter waiter(job, server.loop.runtime().clock,
-                      {.default_slots = launched ? std::optional(flags.min_workers) : std::nullopt,
-                       .open_folder =
-                           [&](const auto&... place) {
-                             return OpenFolder(folder_of(place...), flags.serving.bucket);
-                           },
-                       .overwrite = flags.serving.overwrite,
-                       .worker_timeout = flags.worker_timeout,
-                       .shards = flags.shards()});
-  RETURN_IF_ERROR(server.loop.Run(waiter));
-  out = folder_of(job.job, waiter.out());
-  if (std::error_code ignored;
-      !waiter.out().empty() &&
-      std::filesystem::absolute(out, ignored) != std::filesystem::absolute(waiter.out(), ignored)) {
-    spdlog::warn("--out {} wins over the script's {}", Printable(out.string()),
-                 Printable(waiter.out()));
+absl::StatusOr<std::optional<CheckedJob>> LoadOwnJob(const ServerFlags& flags) {
+  // A follower only checks its job against shard 0's, which under `train` is the same.
+  if (flags.supervised && flags.index() > 0) {
+    spdlog::set_level(spdlog::level::warn);
+    return std::nullopt;
   }
-  return waiter.TakeEvents();
+  ASSIGN_OR_RETURN(CheckedJob job, LoadAndCheck(flags.job, /*skip_onnx=*/true));
+  if (!flags.supervised && !job.file.incomplete && !job.file.job.training().has_slots()) {
+    return BadInput(job.file.locations.Describe("training.slots"), ": is missing, and a ",
+                    "server needs it; set it to the most devices that the job should use");
+  }
+  return job;
 }
 
-// Puts the job's description on the live page, and returns it.
-std::string ShowJob(const Server& server, const CheckedJob& job) {
-  std::string description = DescribeJob(job.file.job, job.graph);
-  const std::string name = Printable(job.file.job.name());
-  server.watcher.SetJob(name, std::string(absl::StripPrefix(description, name + ": ")));
-  return description;
-}
-
-// See LeaderOptions::make_model.
-absl::StatusOr<std::pair<v1::Graph, Checkpoint>> MakeModel(const Server& server, CheckedJob& job,
-                                                           const v1::Preprocessing& columns) {
-  RETURN_IF_ERROR(FollowColumns(columns, job));
-  ASSIGN_OR_RETURN(Checkpoint initial, InitialModel(job));
-  spdlog::info("{}", ShowJob(server, job));
-  WarnOfUnevenShards(job, server.flags.shards());
-  return std::pair(job.graph, std::move(initial));
-}
-
-// With `earlier` events, it is listening already.
-absl::Status Lead(const Server& server, CheckedJob& job, std::vector<Event> earlier,
-                  Console& console) {
-  const ServerFlags& flags = server.flags;
-  EventLoop& loop = server.loop;
-  const Disk& disk = loop.runtime().disk;
-  ASSIGN_OR_RETURN(StartingPoint start,
-                   FindStartingPoint(flags.serving, disk, flags.min_workers, job));
-  const std::string description = ShowJob(server, job);
-  RunWriter::Watchers watchers = {std::bind_front(&Console::ShowProgress, &console),
-                                  std::bind_front(&MetricsWatcher::Add, &server.watcher)};
-  std::unique_ptr<Trace> trace;
-  if (!flags.serving.trace.empty() && !start.finished) {
-    ASSIGN_OR_RETURN(
-        trace, Annotate(Trace::Create(flags.serving.trace, /*resumed=*/!start.origin), "--trace"));
-    watchers.on_span = std::bind_front(&Trace::Add, trace.get());
-  }
-  const bool external = IsExternal(job.file.job);
-  bool listening = !earlier.empty();
-  if (start.finished) {
-    spdlog::info("this job has already finished in {}; --overwrite trains it again",
-                 Printable(disk.PathOf("")));
-    // For workers and followers that missed the end of the job before this server restarted.
-    listening = listening || ((!flags.supervised || external) && Listen(server).ok());
-    WriteMissingReport(disk, server.watcher);
-  } else {
-    spdlog::info("{}", description);
-    if (!job.graph.nodes().empty()) WarnOfUnevenShards(job, flags.shards());
-    if (!std::exchange(listening, true)) RETURN_IF_ERROR(Listen(server).status());
-    NotifySupervisor(server.supervisor_pipe,
-                     absl::StrCat(kListeningMessage, absl::CEscape(disk.PathOf(""))));
-  }
-  Leader leader(job.file.job, job.graph, loop.runtime(),
-                {.shards = flags.shards(),
-                 .min_workers = flags.min_workers,
-                 .lease_seconds = flags.serving.lease_seconds,
-                 .hang_timeout = flags.serving.hang_timeout,
-                 .follower_timeout = flags.connect_timeout,
-                 .worker_timeout = flags.worker_timeout,
-                 .start_from = std::move(start.origin),
-                 .start_constants = std::move(start.constants),
-                 .new_run = absl::Uniform<uint64_t>(absl::BitGen()) | 1,
-                 .overwrite = flags.serving.overwrite,
-                 .finished = start.finished,
-                 .make_model = std::bind_front(MakeModel, std::cref(server), std::ref(job)),
-                 .on_started = [&] { NotifySupervisor(server.supervisor_pipe, kStartedMessage); },
-                 .on_working = [&] { NotifySupervisor(server.supervisor_pipe, kWorkingMessage); },
-                 .watchers = watchers});
-  for (Event& event : std::exchange(earlier, {})) leader.Handle(std::move(event));
-  absl::Status outcome = loop.Run(leader);
-  console.HideProgress();
-  Seconds linger(listening && !flags.supervised ? flags.linger : 0);
-  if (flags.supervised && external && outcome.ok()) {
-    NotifySupervisor(server.supervisor_pipe, kFinishedMessage);
-    linger = std::chrono::years(1);
-  }
-  if (outcome.ok()) outcome = PrintResult(disk);
-  loop.AnswerLatePeers(leader, linger);
-  return outcome;
-}
-
-absl::Status Run(const ServerFlags& flags, Console& console) {
+absl::Status Run(ServerFlags flags, Console& console) {
   ASSIGN_OR_RETURN(const Address address, flags.ListenAddress());
   // The rest is for the dense weights, and for checkpoints and messages on their way.
   ASSIGN_OR_RETURN(const size_t table_memory, flags.serving.TableMemory(0.75));
   const auto folder = std::make_shared<std::filesystem::path>(flags.serving.out);
   std::filesystem::path& out = *folder;
-  std::optional<CheckedJob> job;
-  // A follower only checks its job against shard 0's, which under `train` is the same.
-  if (flags.supervised && flags.index() > 0) {
-    spdlog::set_level(spdlog::level::warn);
-  } else {
-    ASSIGN_OR_RETURN(CheckedJob loaded, LoadAndCheck(flags.job, /*skip_onnx=*/true));
-    if (!flags.supervised && !loaded.file.incomplete && !loaded.file.job.training().has_slots()) {
-      return BadInput(loaded.file.locations.Describe("training.slots"), ": is missing, and a ",
-                      "server needs it; set it to the most devices that the job should use");
-    }
-    if (out.empty()) out = DefaultFolder(loaded.file.job);
-    job = std::move(loaded);
-  }
+  ASSIGN_OR_RETURN(std::optional<CheckedJob> job, LoadOwnJob(flags));
+  // Shard 0 may learn the folder from a script, and a standby from its primary.
+  if (job && out.empty() && flags.standby_for.empty() &&
+      (flags.index() > 0 || !job->file.incomplete))
+    out = DefaultFolder(job->file.job);
   BlockingQueue<Event> events;
   const StopWatcher stop_watcher([&] { events.Push(event::Interrupt{}); }, flags.until_eof);
   const FileDescriptor supervisor_pipe(flags.supervisor_fd);
   const auto disk = std::make_unique<OutputFolder>(folder, flags.serving.bucket);
   FileDescriptor lock;  // It must outlast the watcher, which writes the last file.
   MetricsWatcher watcher(*disk);
-  ASSIGN_OR_RETURN(const Credentials given,
-                   LoadServerCredentials(flags.credentials, flags.index() > 0));
-  // Before any wait, so that probes are answered during it.
-  ASSIGN_OR_RETURN(const std::unique_ptr<Monitor> monitor,
-                   OpenMonitor(flags, given.token, supervisor_pipe, events, watcher));
+  const bool is_standby = !flags.standby_for.empty();
+  // Where two servers may hold a shard, a lock would not do: a frozen one keeps it for ever.
+  const auto uses_terms = [&] {
+    return is_standby || IsBucket(out) || HasTerms(*disk, flags.index());
+  };
+  ASSIGN_OR_RETURN(
+      const Credentials given,
+      LoadServerCredentials(flags.credentials, /*follower=*/flags.index() > 0 || is_standby));
+  std::unique_ptr<Monitor> monitor;
+  const auto open_monitor = [&]() -> absl::Status {
+    ASSIGN_OR_RETURN(monitor, OpenMonitor(flags, given.token, supervisor_pipe, events, watcher));
+    return absl::OkStatus();
+  };
+  // Under `train`, a shard's two servers have one address for it. Otherwise it comes before any
+  // wait, so that probes are answered during it.
+  const bool shares_monitor = flags.supervised && !out.empty() && uses_terms();
+  if (!shares_monitor) RETURN_IF_ERROR(open_monitor());
   const absl::Cleanup release_monitor = [&] { events.Close(); };
   ASSIGN_OR_RETURN(ListenOptions listen, PrepareToListen(flags, address, given, events));
-  if (monitor) listen.page_url = monitor->url();
+  RETURN_IF_ERROR(AskPrimary(listen.credentials, events, flags));
+  if (is_standby) out = flags.serving.out;
+  listen.complete_status = [&](v1::JobStatus& status) {
+    if (monitor) status.set_monitor(monitor->url());
+    std::error_code ignored;
+    if (!out.empty())
+      status.set_folder(IsBucket(out) ? out : std::filesystem::absolute(out, ignored));
+    status.mutable_peers()->Assign(flags.peers.begin(), flags.peers.end());
+  };
   EventLoop loop(*disk, events, table_memory);
-  const Server server{flags, listen, supervisor_pipe, watcher, loop};
+  ServerRoles roles({flags, listen, supervisor_pipe, watcher, loop, console});
+  const bool leads = flags.index() == 0;
+  bool has_led = false;
   absl::Status outcome = [&]() -> absl::Status {
-    const bool leads = job && flags.index() == 0;
-    std::vector<Event> earlier;
-    if (leads && job->file.incomplete) {
-      ASSIGN_OR_RETURN(earlier, AwaitScript(server, job->file, out));
-    }
-    const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out",
-                       &earlier};
-    if (!IsBucket(out)) {
+    if (leads && job && job->file.incomplete && (out.empty() || !uses_terms()))
+      RETURN_IF_ERROR(roles.AwaitScript(job->file, out));
+    if (uses_terms()) {
+      ASSIGN_OR_RETURN(const bool holds_shard, roles.StandBy(job));
+      if (!holds_shard) return absl::OkStatus();
+    } else {
+      const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out",
+                         &roles.waiting_events()};
       ASSIGN_OR_RETURN(lock,
                        Await(flags, wait, events, [&] { return LockShard(out, flags.index()); }));
     }
-    if (leads && !flags.serving.overwrite) RETURN_IF_ERROR(UploadKeptResults(*disk));
-    return leads ? Lead(server, *job, std::move(earlier), console) : Follow(server, job);
+    if (!leads || !job) return roles.Follow(job);
+    if (const absl::Status status = shares_monitor ? open_monitor() : absl::OkStatus();
+        !status.ok())
+      spdlog::warn("{}", Printable(status.message()));
+    has_led = true;
+    if (!flags.serving.overwrite) RETURN_IF_ERROR(UploadKeptResults(*disk));
+    if (job->file.incomplete && is_standby && disk->Has(kJobFile)) {
+      ASSIGN_OR_RETURN(job, LoadAndCheck({.path = disk->PathOf(kJobFile)}, /*skip_onnx=*/true));
+    } else if (job->file.incomplete) {
+      RETURN_IF_ERROR(roles.AwaitScript(job->file, out));
+    }
+    return roles.Lead(*job);
   }();
-  outcome = EndUploads(*disk, loop.runtime(), watcher, flags.index() == 0, outcome);
+  outcome = roles.Release(EndUploads(*disk, loop.runtime(), watcher, has_led, outcome));
   return flags.supervised && absl::IsCancelled(outcome) ? absl::CancelledError("") : outcome;
 }
 

@@ -56,6 +56,16 @@ std::string ToText(const v1::JobStatus& status) {
   if (!status.monitor().empty()) {
     absl::StrAppend(&text, "live page: ", Printable(status.monitor()), "\n");
   }
+  if (!status.primary().empty()) {
+    return absl::StrCat(text, "standby of shard ", status.shard(), ", at update ",
+                        FormatCount(status.updates()), "; its primary is ",
+                        Printable(status.primary()), "\n");
+  }
+  for (const v1::JobStatus::Standby& standby : status.standbys()) {
+    absl::StrAppend(&text, "standby of shard ", standby.shard(), ": ",
+                    standby.address().empty() ? "none" : Printable(standby.address()),
+                    standby.ready() || standby.address().empty() ? "" : ", catching up", "\n");
+  }
   if (status.shard() > 0) {
     return absl::StrCat(text, "shard ", status.shard(), " of ", status.shards(), ", at update ",
                         FormatCount(status.updates()), "; shard 0 knows the rest\n");

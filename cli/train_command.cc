@@ -24,6 +24,7 @@ struct Flags {
   CredentialFlags credentials;
   int workers = 2;
   int servers = 1;
+  int standbys = 0;
   int max_restarts = 3;
   std::optional<int> lanes;
   std::optional<std::filesystem::path> data_root;
@@ -103,11 +104,13 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
   if (!serving.bucket.staging.empty())
     every_server.push_back("--staging=" + serving.bucket.staging.string());
   // The servers share this host with each other, and with the workers.
-  ASSIGN_OR_RETURN(const size_t table_memory, serving.TableMemory(0.6 / flags.servers));
+  ASSIGN_OR_RETURN(const size_t table_memory,
+                   serving.TableMemory(0.6 / (flags.servers * (1 + flags.standbys))));
   every_server.push_back(absl::StrCat("--table-memory=", table_memory));
   if (flags.credentials.insecure) every_server.emplace_back("--insecure");
   if (!serving.trace.empty()) every_server.push_back("--trace=" + serving.trace.string());
   return Supervise({.servers = flags.servers,
+                    .standbys = flags.standbys,
                     .every_server = every_server,
                     .first_start = server,
                     .workers = workers,
@@ -137,6 +140,10 @@ Command AddTrain(CLI::App& app) {
       ->capture_default_str();
   command->add_option("--servers", flags->servers, "Server processes, which share the model")
       ->check(CLI::Range(1, kMaxShards))
+      ->capture_default_str();
+  command
+      ->add_option("--standbys", flags->standbys, "For each server, to take over at once: 0 or 1")
+      ->check(CLI::Range(0, 1))
       ->capture_default_str();
   command->add_option("--max-restarts", flags->max_restarts, "How often each process is replaced")
       ->check(CLI::NonNegativeNumber.description(""))

@@ -1,6 +1,7 @@
 #include "client/session.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/random/random.h>
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
@@ -14,6 +15,7 @@
 #include "client/gradient_sender.h"
 #include "client/row_puller.h"
 #include "client/weight_receiver.h"
+#include "common/base/host.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 
@@ -52,6 +54,9 @@ class Session {
       return {status, /*retry=*/unreachable_ && failure_.ok()};
     }
     const absl::Status end = leader_.Finish();
+    if (barred_)
+      return {
+          absl::PermissionDeniedError(Annotate(end, "the server barred this worker").message())};
     if (end.ok() || IsLoss(end)) return {end, /*retry=*/!end.ok(), welcomed_ && !unreachable_};
     return {Annotate(end, absl::IsAborted(end) ? "the server stopped the job"
                                                : "the server refused this worker")};
@@ -62,6 +67,8 @@ class Session {
   absl::Status Work() {
     v1::ClientMessage hello = Hello();
     hello.mutable_hello()->set_run(run_);
+    hello.mutable_hello()->set_process(options_.process);
+    hello.mutable_hello()->set_host(Printable(HostName()));
     if (external_ != nullptr) {
       hello.mutable_hello()->set_external(true);
       *hello.mutable_hello()->mutable_script() = external_->Introduce();
@@ -111,9 +118,12 @@ class Session {
     return failure_;
   }
 
-  // Passes the pieces of an external job's model on.
+  // Takes the messages that may come at any time.
   bool Receive(v1::ServerMessage& message) {
     while (leader_.Receive(message)) {
+      barred_ |= message.barred();
+      if (message.has_leaders() && options_.on_leaders) options_.on_leaders(message.leaders());
+      if (message.barred() || message.has_leaders()) continue;
       if (external_ == nullptr || message.model_file().empty()) return true;
       finishing_ = true;
       external_->OnModelFile(message.model_file(), message.summary());
@@ -291,6 +301,7 @@ class Session {
   uint64_t& run_;
   std::atomic<bool> finishing_ = false;
   bool welcomed_ = false;
+  bool barred_ = false;
   std::atomic<bool> unreachable_ = false;  // A follower is.
   double heartbeat_seconds_ = 0;
   v1::Seat seat_;
@@ -313,6 +324,8 @@ SessionEnd RunSession(Connection& leader, Trainer& trainer, const ClientOptions&
 
 absl::Status RunClient(Redialer redialer, Trainer& trainer, const ClientOptions& options) {
   uint64_t run = options.run;
+  ClientOptions own = options;
+  own.process = absl::Uniform<uint64_t>(absl::BitGen()) | 1;
   absl::Status loss;
   bool connected = true;
   while (true) {
@@ -321,7 +334,9 @@ absl::Status RunClient(Redialer redialer, Trainer& trainer, const ClientOptions&
       return Annotate(leader.status(), absl::StrCat("lost the server (", loss.message(), ")"));
     }
     RETURN_IF_ERROR(leader.status());
-    const SessionEnd end = RunSession(**leader, trainer, options, run);
+    StandbyWatch watch(redialer, **leader);
+    own.on_leaders = std::bind_front(&StandbyWatch::OnLeaders, &watch);
+    const SessionEnd end = RunSession(**leader, trainer, own, run);
     if (!end.retry) return end.status;
     if (options.stop.stop_requested()) return absl::CancelledError("interrupted");
     // The patience runs from the first of the sessions that came to nothing.

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "client/trainer.h"
-#include "common/net/grpc_client.h"
+#include "common/net/redialer.h"
 
 namespace accrual {
 
@@ -23,6 +23,9 @@ struct ClientOptions {
   // See StallWatch.
   std::function<void(const std::string&)> on_hang = {};
   uint64_t run = 0;  // As in Hello, for RunClient's first session.
+  // RunClient sets these two.
+  uint64_t process = 0;
+  std::function<void(const v1::Leaders&)> on_leaders = {};
 };
 
 struct SessionEnd {
@@ -38,7 +41,8 @@ SessionEnd RunSession(Connection& leader, Trainer& trainer, const ClientOptions&
                       uint64_t& run);
 
 // Works for the server, and dials it again whenever it is lost. Returns OK if the job has finished,
-// kAborted if the server stopped it, and kCancelled once `options.stop` is requested.
+// kAborted if the server stopped it, kPermissionDenied if it has barred this worker, and kCancelled
+// once `options.stop` is requested.
 absl::Status RunClient(Redialer redialer, Trainer& trainer, const ClientOptions& options);
 
 }  // namespace accrual

@@ -13,6 +13,10 @@ inline constexpr int kExitFailed = 1;
 inline constexpr int kExitBadInput = 2;
 // Of a worker. python/accrual/_sentinel.py and deploy/slurm/train.sbatch have the same number.
 inline constexpr int kExitHung = 62;
+// Of a worker that an audit has barred, and that must not be started again.
+inline constexpr int kExitFaulty = 63;
+// Of a server whose standby has taken over. Started again, it becomes the standby.
+inline constexpr int kExitReplaced = 64;
 // Of a server whose results are only on its own disk. python/accrual/_own_server.py has it too.
 inline constexpr int kExitNotUploaded = 74;
 inline constexpr int kExitInterrupted = 75;

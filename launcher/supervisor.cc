@@ -16,6 +16,7 @@
 #include <cstring>
 #include <ranges>
 #include <set>
+#include <span>
 
 #include "common/base/status.h"
 #include "launcher/child.h"
@@ -85,17 +86,20 @@ class Supervisor {
   absl::Status Run() {
     ASSIGN_OR_RETURN(Child first, Start(0));
     processes_.front() = {std::move(first), /*started=*/true};
-    while (leader().running()) {
+    // After a stop, a standby that was just taking over may still write its checkpoint.
+    while (leader().running() || (stop_ && other_leader().running())) {
       std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0}};
       for (const Process& process : processes_)
         watched.push_back({process.child.pipe().get(), POLLIN, 0});
       // After the job, the leader limits its own wait for the uploads.
-      if (!Await(watched, stop_ && !finished_ ? kCheckpointGraceMs : -1)) leader().Signal(SIGKILL);
+      if (!Await(watched, stop_ && !finished_ ? kCheckpointGraceMs : -1)) SignalLeaders(SIGKILL);
       // First, since Ctrl-C reaches the children too, and they are not to be restarted.
       if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) OnSignal();
-      if (watched[1].revents != 0) OnLeaderOutput();
-      for (size_t i = 2; i < watched.size() && leader().running(); ++i) {
-        if (watched[i].revents != 0) OnOutput(i - 1);
+      for (size_t i = 0; i < processes_.size(); ++i) {
+        if (watched[i + 1].revents != 0 && MayLead(i)) OnLeaderOutput(i);
+      }
+      for (size_t i = 0; i < processes_.size() && leader().running(); ++i) {
+        if (watched[i + 1].revents != 0 && !MayLead(i)) OnOutput(i);
       }
       // The user's program may end at any time. If the job has finished, the leader's code shows
       // it.
@@ -117,7 +121,12 @@ class Supervisor {
     int restarts = 0;
   };
 
-  Child& leader() { return processes_.front().child; }
+  Child& leader() { return processes_[leader_].child; }
+  // Its standby, or else itself.
+  Child& other_leader() { return processes_[(leader_ + plan_.servers) % addresses_.size()].child; }
+  size_t ShardOf(size_t index) const { return index % plan_.servers; }
+  bool MayLead(size_t index) const { return IsServer(index) && ShardOf(index) == 0; }
+  bool IsSecond(size_t index) const { return IsServer(index) && ShardOf(index) != index; }
   bool IsServer(size_t index) const { return index < addresses_.size(); }
   bool IsCommand(size_t index) const { return !IsServer(index) && !plan_.command.empty(); }
 
@@ -151,8 +160,12 @@ class Supervisor {
     }
   }
 
+  std::string LeaderAddresses() const {
+    return plan_.standbys == 0 ? addresses_[0] : addresses_[0] + "," + addresses_[plan_.servers];
+  }
+
   absl::StatusOr<Child> StartCommand(size_t rank) const {
-    Child::Variables variables = {{"ACCRUAL_SERVER", addresses_[0]},
+    Child::Variables variables = {{"ACCRUAL_SERVER", LeaderAddresses()},
                                   {"LOCAL_RANK", absl::StrCat(rank)}};
     for (const char* other :
          {"SERVER_FILE", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY", "TLS_SERVER_NAME"}) {
@@ -161,25 +174,30 @@ class Supervisor {
     return Child::StartCommand(plan_.command, variables, signals_.get());
   }
 
-  // Processes are the shards, and then the workers.
+  // Processes are the shards, the second server of each if there are standbys, and then the
+  // workers.
   absl::StatusOr<Child> Start(size_t index) const {
     const std::string log_format = console_.json() ? "--log-format=json" : "--log-format=text";
     if (!IsServer(index)) {
       if (!plan_.command.empty()) return StartCommand(index - addresses_.size());
       std::vector<std::string> arguments = plan_.workers[index - addresses_.size()];
       arguments.insert(arguments.begin(),
-                       {"worker", "--supervised", log_format, "--server=" + addresses_[0]});
+                       {"worker", "--supervised", log_format, "--server=" + LeaderAddresses()});
       return Child::Start(arguments, STDERR_FILENO);
     }
     // A number that is free, since the job itself may come through an inherited descriptor. The
     // child has no use for this one.
-    const int pipe = index == 0 ? signals_.get() : STDERR_FILENO;
-    std::vector<std::string> arguments = {"server", "--supervised", log_format,
-                                          absl::StrCat("--shard=", index),
-                                          "--peers=" + absl::StrJoin(addresses_, ",")};
+    const int pipe = MayLead(index) ? signals_.get() : STDERR_FILENO;
+    std::vector<std::string> arguments = {
+        "server", "--supervised", log_format, absl::StrCat("--shard=", ShardOf(index)),
+        "--peers=" + absl::StrJoin(std::span(addresses_).first(plan_.servers), ",")};
+    if (IsSecond(index)) {
+      arguments.insert(arguments.end(), {"--standby-for=" + addresses_[ShardOf(index)],
+                                         "--listen=" + addresses_[index]});
+    }
     arguments.insert(arguments.end(), plan_.every_server.begin(), plan_.every_server.end());
-    if (index == 0) arguments.push_back(absl::StrCat("--news-descriptor=", pipe));
-    if (index == 0 && !monitor_.empty()) arguments.push_back("--monitor=" + monitor_);
+    if (MayLead(index)) arguments.push_back(absl::StrCat("--news-descriptor=", pipe));
+    if (MayLead(index) && !monitor_.empty()) arguments.push_back("--monitor=" + monitor_);
     if (index == 0 && !started_) {
       arguments.push_back(absl::StrCat("--min-workers=", plan_.workers.size()));
       arguments.insert(arguments.end(), plan_.first_start.begin(), plan_.first_start.end());
@@ -194,7 +212,7 @@ class Supervisor {
     // A second Ctrl-C kills the leader, unless it comes within a second: then it is the first one
     // again, sent to the process group.
     if (stop_ && std::chrono::steady_clock::now() > stopped_at_ + std::chrono::seconds(1)) {
-      leader().Signal(SIGKILL);
+      SignalLeaders(SIGKILL);
     }
     if (finished_ && AnyWorkerRuns()) {
       late_failure_.Update(
@@ -203,14 +221,22 @@ class Supervisor {
     Stop(Interrupted());
   }
 
-  void OnLeaderOutput() {
-    for (const std::string& line : leader().ReadLines()) {
-      if (line == kStartedMessage) started_ = true;
+  void OnLeaderOutput(size_t index) {
+    Child& child = processes_[index].child;
+    for (const std::string& line : child.ReadLines()) {
+      if (line == kStartedMessage) {
+        started_ = true;
+        StartFrom(1);
+      }
       if (line == kWorkingMessage) working_ = true;
-      if (line == kFinishedMessage) finished_ = true;
+      if (line == kFinishedMessage) {
+        finished_ = true;
+        leader_ = index;
+      }
       if (line.starts_with(kMonitorMessage)) monitor_ = line.substr(kMonitorMessage.size());
       if (std::string_view rest = line; absl::ConsumePrefix(&rest, kListeningMessage)) {
         absl::CUnescape(rest, &folder_);
+        leader_ = index;
         StartFrom(1);
       }
       if (line == kWaitingMessage && !plan_.command.empty()) StartFrom(addresses_.size());
@@ -220,17 +246,27 @@ class Supervisor {
                      "that, as in `accrual train JOB -- python train.py`"));
       }
     }
-    // After one of its own exit codes, it has already printed the error.
-    const int result = leader().result();
-    if (!leader().running() && !stop_ && result != kExitInterrupted && result != kExitNotUploaded &&
-        (result < 0 || result > kExitBadInput)) {
-      Replace(0);
+    const int result = child.result();
+    if (child.running() || stop_ || result == kExitDone) return;
+    if (result == kExitNotUploaded) {
+ leader_ = index;
+ return;
+ }
+    if (index != leader_) {
+      if (result == kExitBadInput) return Stop(StatusOfExitCode(result));
+      if (!finished_) Replace(index);
+      return;
     }
+    // After one of its own exit codes, it has already printed the error.
+    const bool interrupted = result == kExitInterrupted;
+    if (interrupted ? plan_.standbys > 0 && started_ : result < 0 || result > kExitBadInput)
+      Replace(index);
   }
 
   void StartFrom(size_t first) {
     for (size_t index = first; !stop_ && index < processes_.size(); ++index) {
-      if (processes_[index].started) continue;
+      // Until the run has started, its folder has no job for a standby.
+      if (processes_[index].started || (IsSecond(index) && !started_)) continue;
       absl::StatusOr<Child> child = Start(index);
       if (!child.ok()) return Stop(child.status());
       processes_[index] = {*std::move(child), /*started=*/true};
@@ -245,6 +281,10 @@ class Supervisor {
       // The first round would wait for it.
       if (!started_ && !plan_.command.empty() && !finished_) Stop(EndedEarly());
       return;
+    }
+    if (child.result() == kExitFaulty && !IsServer(index) && started_) {
+      if (AnyWorkerRuns()) return spdlog::warn("a worker was barred, and is not started again");
+      return Stop(absl::InternalError("the last worker was barred as faulty"));
     }
     // A hung worker is still replaced, so that its program can fetch and use the final model.
     if (finished_ && child.result() != kExitHung) {
@@ -267,7 +307,9 @@ class Supervisor {
 
   void Replace(size_t index) {
     Process& process = processes_[index];
-    const std::string who = !IsServer(index)         ? "a worker"
+    const std::string who = !IsServer(index) ? "a worker"
+                            : plan_.standbys > 0
+                                ? absl::StrCat("a server of shard ", ShardOf(index))
                             : addresses_.size() == 1 ? "the server"
                                                      : absl::StrCat("shard ", index);
     std::string message = absl::StrCat(who, " ", DescribeEnd(process.child));
@@ -307,7 +349,13 @@ class Supervisor {
     if (stop_) return;
     stop_ = reason;
     stopped_at_ = std::chrono::steady_clock::now();
-    leader().Signal(SIGTERM);
+    SignalLeaders(SIGTERM);
+  }
+
+  // The standby first, or it would take over.
+  void SignalLeaders(int signal) {
+    if (plan_.standbys > 0) other_leader().Signal(signal);
+    leader().Signal(signal);
   }
 
   const LaunchPlan& plan_;
@@ -315,6 +363,7 @@ class Supervisor {
   Console& console_;
   const FileDescriptor signals_ = CatchStopSignals();
   std::vector<Process> processes_ = std::vector<Process>(addresses_.size() + plan_.workers.size());
+  size_t leader_ = 0;
   std::string folder_;
   std::string monitor_ = plan_.monitor;
   bool started_ = false;
@@ -330,7 +379,7 @@ class Supervisor {
 
 absl::Status Supervise(const LaunchPlan& plan, Console& console) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the children's exit codes would be lost.
-  std::vector<ReservedPort> ports(plan.servers);
+  std::vector<ReservedPort> ports(static_cast<size_t>(plan.servers) * (1 + plan.standbys));
   std::vector<std::string> addresses;
   for (ReservedPort& port : ports) {
     ASSIGN_OR_RETURN(port, ReservePort());

@@ -15,7 +15,7 @@ namespace accrual {
 inline constexpr std::string_view kMonitorMessage = "monitor ";
 // It listens for the worker whose script will bring the job, and has no folder yet.
 inline constexpr std::string_view kWaitingMessage = "waiting";
-// Followed by the output folder, in C's escapes.
+// It leads from now on. Followed by the output folder, in C's escapes.
 inline constexpr std::string_view kListeningMessage = "listening ";
 // The run is stored in its folder, and no longer waits for --min-workers.
 inline constexpr std::string_view kStartedMessage = "started";
@@ -28,6 +28,7 @@ inline constexpr std::string_view kFinishedMessage = "finished";
 // The processes of a job on one host, by their arguments.
 struct LaunchPlan {
   int servers = 1;
+  int standbys = 0;  // Of each.
   std::vector<std::string> every_server;
   // The job and its folder. Once the run has started, the folder has both.
   std::vector<std::string> first_start;

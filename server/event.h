@@ -45,12 +45,12 @@ struct Left {
   absl::Status reason = absl::OkStatus();  // OK if the peer hung up, or was lost.
 };
 
-// These three are about a follower's stream to shard 0.
+// These three are about a follower's stream to shard 0, or a standby's to its primary.
 struct LeaderConnected {
   std::shared_ptr<Connection> leader;
 };
 struct Ordered {
-  v1::Order order;
+  v1::ServerMessage message;
   // Only so many live at a time, or a leader could send rows faster than they are loaded.
   std::shared_ptr<void> receipt = nullptr;
 };
@@ -104,6 +104,9 @@ struct Runtime {
   // Runs tasks in order, on another thread. What one returns comes back as an event.
   std::function<void(Task)> background;
   size_t table_memory = SIZE_MAX;  // In bytes.
+  // As `background`, but after so many seconds, and on a thread that no checkpoint holds up. Any
+  // thread may call it.
+  std::function<void(double, Task)> later = {};
 };
 
 // The state machine of one server process. It takes events one at a time, and knows no gRPC.

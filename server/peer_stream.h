@@ -19,8 +19,8 @@ struct Weights {
   Codec codec = {};
 };
 
-// The server's end of a stream from a worker or a follower. No call blocks, and none does anything
-// once the stream has ended.
+// The server's end of a stream from a worker, a follower or a standby. No call blocks, and none
+// does anything once the stream has ended.
 class PeerStream {
  public:
   virtual ~PeerStream() = default;
@@ -32,6 +32,8 @@ class PeerStream {
   virtual void Send(v1::ServerMessage message, Weights weights) = 0;
   // Empty unless the peer takes these through shared memory. The loan must then be sent.
   virtual std::optional<v1::Loan> Lend(const HostBuffer&) { return std::nullopt; }
+  // From now on, sends an empty message at that interval, however busy the server's thread is.
+  virtual void SendHeartbeats(double /*seconds*/) {}
   // Ends the stream. Unless `reason` is a loss, the messages without weights still go out.
   virtual void Close(const absl::Status& reason) = 0;
 

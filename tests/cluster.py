@@ -58,6 +58,47 @@ class Cluster:
         return json.loads(accrual("status", self.addresses[shard], "--json").stdout)
 
 
+class Twins(Cluster):
+    """Each shard has two servers on one folder. The second ones come last in `servers`."""
+
+    def __init__(self, start, folder, job, shards, *args):
+        super().__init__(start, folder, job, shards, *args)
+        ports, seconds = zip(*(reserve_port() for _ in range(shards)), strict=True)
+        self._ports += ports
+        self.all_addresses = self.addresses + seconds
+        self.servers = [None] * 2 * shards
+        self.primaries = list(range(shards))
+
+    def launch(self, index):
+        shard = index % len(self.shards)
+        second = ["--standby-for", self.addresses[shard], "--listen", self.all_addresses[index]]
+        self.servers[index] = self.serve(shard, *(second if index != shard else ()))
+        return self.servers[index]
+
+    def launch_all(self):
+        for index in range(len(self.servers)):
+            self.launch(index)
+
+    def primary(self, shard):
+        return self.servers[self.primaries[shard]]
+
+    def standby_index(self, shard):
+        return (self.primaries[shard] + len(self.shards)) % len(self.servers)
+
+    def standby(self, shard):
+        return self.servers[self.standby_index(shard)]
+
+    def await_takeover(self, shard):
+        """Returns the index of the server that was the primary."""
+        old, self.primaries[shard] = self.primaries[shard], self.standby_index(shard)
+        self.primary(shard).expect(f"took shard {shard} over")
+        self.primary(0).expect("going on from update .* with none undone")
+        return old
+
+    def rejoin(self, index):
+        self.launch(index).expect("ready to take over")
+
+
 def await_checkpoint(process, out, count=1):
     """Follows a job's epochs until it has written that many checkpoints since its last start."""
     process.expect(r"epoch \d+/")

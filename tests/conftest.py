@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.bucket import Bucket, Store, isolate
-from tests.cluster import Cluster
+from tests.cluster import Cluster, Twins
 from tests.harness import Process, conda_programs, example, fashion, last_line, sets, write_job
 
 # Without a token, every process would make one in the real home folder.
@@ -89,6 +89,13 @@ def cluster(start, tmp_path):
     """Makes a Cluster from a job, the number of shards, and arguments for every server."""
     with contextlib.ExitStack() as stack:
         yield lambda *args: stack.enter_context(contextlib.closing(Cluster(start, tmp_path, *args)))
+
+
+@pytest.fixture
+def twins(start, tmp_path):
+    """As `cluster`, with a standby for each shard."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *args: stack.enter_context(contextlib.closing(Twins(start, tmp_path, *args)))
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@
 namespace accrual {
 
 void ClientFlags::AddTo(CLI::App& app) {
-  CLI::Option* address =
-      app.add_option("--server", server.address, "The server's address")->type_name("HOST:PORT");
+  CLI::Option* address = app.add_option("--server", server.address,
+                                        "The server's address; its standby's may follow a comma")
+                             ->type_name("HOST:PORT");
   app.add_option("--server-file", server.address_file, "The server's --address-file")
       ->type_name("FILE")
       ->excludes(address);
@@ -37,6 +38,7 @@ absl::StatusOr<DialOptions> ClientFlags::LoadDialOptions() const {
 
 int ClientFlags::ExitCode(const absl::Status& status) const {
   if (absl::IsAborted(status)) return job_over_code;
+  if (absl::IsPermissionDenied(status)) return kExitFaulty;
   return absl::IsDeadlineExceeded(status) ? no_server_code : ExitCodeOf(status);
 }
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "cli/flags/credential_flags.h"
-#include "common/net/grpc_client.h"
+#include "common/net/redialer.h"
 
 namespace accrual {
 

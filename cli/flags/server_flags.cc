@@ -24,6 +24,12 @@ void ServerFlags::AddTo(CLI::App& app) {
   app.add_option("--listen", listen,
                  "Port 0 picks a free one (default: its own of the peers, or 127.0.0.1:7070)")
       ->type_name("HOST:PORT");
+  app.add_option("--advertise", advertise,
+                 "Where others reach it (default: its own of the peers, or where it listens)")
+      ->type_name("HOST:PORT");
+  app.add_option("--standby-for", standby_for, "Keeps a copy of that server's shard, to take over")
+      ->type_name("HOST:PORT")
+      ->excludes("--overwrite");
   app.add_option("--address-file", address_file, "Where to write the address for workers")
       ->type_name("FILE");
   app.add_option("--shard", shard, "This server's place among the peers, from 0")
@@ -61,8 +67,21 @@ absl::StatusOr<Address> ServerFlags::ListenAddress() const {
     return BadInput("give --peers with the addresses of all shards (at most ", kMaxShards,
                     "), and --shard with this one's place among them, from 0");
   }
+  if (!advertise.empty())
+    RETURN_IF_ERROR(Annotate(ParseAddress(advertise).status(), "--advertise"));
+  if (!standby_for.empty()) {
+    ASSIGN_OR_RETURN(const Address primary, Annotate(ParseAddress(standby_for), "--standby-for"));
+    if (listen.empty() && advertise.empty() && !IsLoopbackHost(primary.BareHost()))
+      return BadInput("workers must reach a standby too; add --listen, as in '[::]:7070'");
+  }
   if (!listen.empty()) return Annotate(ParseAddress(listen), "--listen");
+  if (!standby_for.empty()) return ParseAddress(advertise.empty() ? "127.0.0.1:0" : advertise);
   return ParseAddress(peers.empty() ? "127.0.0.1:7070" : peers[index()]);
+}
+
+absl::StatusOr<Address> ServerFlags::OwnAddress() const {
+  if (!advertise.empty()) return ParseAddress(advertise);
+  return standby_for.empty() && !peers.empty() ? ParseAddress(peers[index()]) : ListenAddress();
 }
 
 absl::StatusOr<size_t> ServingFlags::TableMemory(double default_share) const {

@@ -40,6 +40,8 @@ struct ServerFlags {
   ServingFlags serving;
   CredentialFlags credentials;
   std::string listen;
+  std::string advertise;
+  std::string standby_for;
   int max_connections = kDefaultMaxConnections;
   std::filesystem::path address_file;
   std::optional<int> shard;
@@ -61,6 +63,12 @@ struct ServerFlags {
   int shards() const { return std::max(1, static_cast<int>(peers.size())); }
   // Also checks the shard and the peers.
   absl::StatusOr<Address> ListenAddress() const;
+  // Where others reach it. It may have a wildcard host, or the port 0.
+  absl::StatusOr<Address> OwnAddress() const;
 };
+
+inline std::filesystem::path DefaultFolder(const v1::Job& job) {
+  return std::filesystem::path("runs") / job.name();
+}
 
 }  // namespace accrual

@@ -1,18 +1,13 @@
 #include "common/net/grpc_client.h"
 
-#include <absl/strings/ascii.h>
-#include <absl/strings/strip.h>
 #include <grpcpp/create_channel.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <atomic>
 #include <thread>
 
 #include "common/base/blocking_queue.h"
-#include "common/base/files.h"
 #include "common/base/status.h"
-#include "common/base/text.h"
 #include "common/net/address.h"
 #include "common/net/channel.h"
 #include "common/net/tls_probe.h"
@@ -98,22 +93,6 @@ class GrpcConnection : public Connection {
   std::jthread writer_;
 };
 
-// Empty while the address file is missing or blank.
-absl::StatusOr<std::string> FindAddress(const ServerLocation& location) {
-  if (location.address_file.empty()) {
-    RETURN_IF_ERROR(ParseAddress(location.address).status());
-    return location.address;
-  }
-  std::error_code ignored;
-  if (!std::filesystem::exists(location.address_file, ignored)) return "";
-  ASSIGN_OR_RETURN(std::string text, ReadFile(location.address_file, 1024));
-  absl::StripAsciiWhitespace(&text);
-  if (!text.empty()) {
-    RETURN_IF_ERROR(Annotate(ParseAddress(text).status(), location.address_file.string()));
-  }
-  return text;
-}
-
 // A new channel for each try escapes gRPC's long back-off and its cache of names.
 std::shared_ptr<grpc::Channel> NewChannel(const std::string& address,
                                           const Credentials& credentials) {
@@ -129,11 +108,6 @@ std::shared_ptr<grpc::Channel> NewChannel(const std::string& address,
       arguments);
 }
 
-absl::Status NoServer(const std::string& address, std::string_view cause) {
-  return absl::UnavailableError(
-      absl::StrCat("no server answers at ", address, cause.empty() ? "" : ": ", cause));
-}
-
 // Why a connection could not be made.
 absl::Status Explain(const std::string& address, const Credentials& credentials) {
   ASSIGN_OR_RETURN(const Address parsed, ParseAddress(address));
@@ -144,51 +118,42 @@ absl::Status Explain(const std::string& address, const Credentials& credentials)
 
 }  // namespace
 
+absl::Status NoServer(const std::string& address, std::string_view cause) {
+  return absl::UnavailableError(
+      absl::StrCat("no server answers at ", address, cause.empty() ? "" : ": ", cause));
+}
+
 absl::StatusOr<std::unique_ptr<Connection>> Dial(const std::string& address,
                                                  const DialOptions& options,
                                                  const std::stop_token& stop) {
-  const Credentials& credentials = options.credentials;
-  const std::shared_ptr<grpc::Channel> channel = NewChannel(address, credentials);
+  return DialAny({address}, address, options, stop);
+}
+
+absl::StatusOr<std::unique_ptr<Connection>> DialAny(const std::vector<std::string>& addresses,
+                                                    const std::string& explained,
+                                                    const DialOptions& options,
+                                                    const std::stop_token& stop) {
+  constexpr auto kHeadStart = 250ms;
   const auto deadline = steady_clock::now() + std::chrono::seconds(kGreetingSeconds);
+  std::vector<std::shared_ptr<grpc::Channel>> channels;
+  auto next_at = steady_clock::now();
   while (!stop.stop_requested() && steady_clock::now() < deadline) {
-    const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
-    if (state == GRPC_CHANNEL_READY) return std::make_unique<GrpcConnection>(channel, options);
-    if (state == GRPC_CHANNEL_TRANSIENT_FAILURE) return Explain(address, credentials);
-    channel->WaitForStateChange(state, system_clock::now() + 100ms);
-  }
-  return NoServer(address, "");
-}
-
-absl::StatusOr<std::unique_ptr<Connection>> Redialer::Next(const std::stop_token& stop) {
-  const std::string place = location_.address_file.empty()
-                                ? location_.address
-                                : "the address in " + location_.address_file.string();
-  std::string cause;
-  while (true) {
-    if (pause_ > 0ms && steady_clock::now() - since_ > patience_) {
-      return absl::DeadlineExceededError(absl::StrCat(
-          "found no server at ", place, " within ", FormatDuration(patience_.count()), cause,
-          "; check the address and the server's --listen, or raise --connect-timeout"));
+    std::optional<std::pair<grpc::Channel*, grpc_connectivity_state>> pending;
+    for (const std::shared_ptr<grpc::Channel>& channel : channels) {
+      const grpc_connectivity_state state = channel->GetState(/*try_to_connect=*/true);
+      if (state == GRPC_CHANNEL_READY) return std::make_unique<GrpcConnection>(channel, options);
+      if (state != GRPC_CHANNEL_TRANSIENT_FAILURE) pending = {channel.get(), state};
     }
-    std::this_thread::sleep_for(std::exchange(pause_, std::min(pause_ * 2 + 10ms, 250ms)));
-    if (stop.stop_requested()) return absl::CancelledError("interrupted");
-    ASSIGN_OR_RETURN(const std::string address, FindAddress(location_));
-    if (!address.empty()) {
-      auto connection = Dial(address, options_, stop);
-      if (!absl::IsUnavailable(connection.status())) return connection;
-      cause = absl::StripPrefix(connection.status().message(), NoServer(address, "").message());
-    }
-    if (!std::exchange(said_waiting_, true)) {
-      spdlog::info("waiting up to {} for the server at {}", FormatDuration(patience_.count()),
-                   Printable(place + cause));
+    if (channels.size() < addresses.size() && (!pending || steady_clock::now() >= next_at)) {
+      channels.push_back(NewChannel(addresses[channels.size()], options.credentials));
+      next_at = steady_clock::now() + kHeadStart;
+    } else if (pending) {
+      pending->first->WaitForStateChange(pending->second, system_clock::now() + 20ms);
+    } else {
+      return explained.empty() ? NoServer(explained, "") : Explain(explained, options.credentials);
     }
   }
-}
-
-void Redialer::Renew() {
-  since_ = steady_clock::now();
-  pause_ = 0ms;
-  said_waiting_ = false;
+  return NoServer(explained, "");
 }
 
 absl::StatusOr<v1::JobStatus> FetchStatus(const std::string& address,

@@ -4,22 +4,16 @@
 #include <absl/status/statusor.h>
 
 #include <chrono>
-#include <filesystem>
 #include <memory>
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "common/net/connection.h"
 #include "common/net/credentials.h"
 #include "proto/status.pb.h"
 
 namespace accrual {
-
-// Where a server is to be found: exactly one of the two.
-struct ServerLocation {
-  std::string address;
-  std::filesystem::path address_file;
-};
 
 struct DialOptions {
   Credentials credentials = {};
@@ -32,26 +26,14 @@ absl::StatusOr<std::unique_ptr<Connection>> Dial(const std::string& address,
                                                  const DialOptions& options,
                                                  const std::stop_token& stop);
 
-// Dials a server again and again, until `patience` has passed without a sign of it.
-class Redialer {
- public:
-  Redialer(ServerLocation location, std::chrono::duration<double> patience,
-           DialOptions options = {})
-      : location_(std::move(location)), patience_(patience), options_(std::move(options)) {}
+// The same for the first of several that answers. Each has a head start on the next. If none does,
+// the error gives the cause for `explained`, unless that is empty.
+absl::StatusOr<std::unique_ptr<Connection>> DialAny(const std::vector<std::string>& addresses,
+                                                    const std::string& explained,
+                                                    const DialOptions& options,
+                                                    const std::stop_token& stop);
 
-  // kCancelled once `stop` is requested.
-  absl::StatusOr<std::unique_ptr<Connection>> Next(const std::stop_token& stop);
-  // The last connection, which has just ended, was of use: the patience starts over.
-  void Renew();
-
- private:
-  const ServerLocation location_;
-  const std::chrono::duration<double> patience_;
-  const DialOptions options_;
-  std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();
-  std::chrono::milliseconds pause_{0};
-  bool said_waiting_ = false;
-};
+absl::Status NoServer(const std::string& address, std::string_view cause);
 
 absl::StatusOr<v1::JobStatus> FetchStatus(const std::string& address,
                                           const Credentials& credentials,

@@ -10,7 +10,7 @@
 namespace accrual {
 
 // Decides when all shards write a checkpoint, and which ones they keep. One is written at a time,
-// and an older one is removed only once every shard holds a newer.
+// and an older one is removed only once every shard holds a newer, and no audit may need it.
 class Checkpointer {
  public:
   // A job's progress. A second checkpoint at an equal mark would add nothing.
@@ -23,9 +23,10 @@ class Checkpointer {
     bool operator==(const Mark&) const = default;
   };
 
-  // `kept` runs from old to new, and its last is the one that `mark` was resumed from.
-  Checkpointer(const v1::Checkpoint& settings, ShardGroup& shards, std::vector<CheckpointId> kept,
-               const Mark& mark, double now);
+  // The references must outlive it. `kept` runs from old to new. Its last is the one that `saved`
+  // was resumed from; without that, a checkpoint is due at once.
+  Checkpointer(const v1::Checkpoint& settings, const v1::Record& record, ShardGroup& shards,
+               std::vector<CheckpointId> kept, const std::optional<Mark>& saved, double now);
 
   bool Due(const Mark& mark, double now) const;
   bool writing() const { return attempt_.has_value(); }
@@ -35,7 +36,7 @@ class Checkpointer {
   // `error` is empty if the shard has written its file. Returns whether all now have.
   bool OnSaved(std::string_view file, const std::string& error, double now);
 
-  int64_t saved_version() const { return saved_.version; }
+  CheckpointId newest() const { return kept_.empty() ? CheckpointId() : kept_.back(); }
   double saved_at() const { return saved_at_; }
   // Of the latest attempt; empty if it did not fail.
   const std::string& error() const { return error_; }
@@ -51,11 +52,12 @@ class Checkpointer {
   void Prune(const CheckpointId& through) const;
 
   const v1::Checkpoint& settings_;
+  const v1::Record& record_;
   ShardGroup& shards_;
   std::vector<CheckpointId> kept_;
-  Mark saved_;
+  std::optional<Mark> saved_;
   double saved_at_;
-  int64_t attempted_round_;
+  std::optional<int64_t> attempted_round_;
   double attempted_at_;
   std::optional<Attempt> attempt_;
   std::string error_;

@@ -154,7 +154,8 @@ absl::Status CheckReady(const v1::Job& job, const v1::Ready& ready) {
 }
 
 absl::Status CheckOffer(const v1::Job& job, int shards, const v1::Report::Offer& offer) {
-  if (offer.count() != shards || offer.index() < 1 || offer.index() >= shards) {
+  if (offer.count() != shards || offer.index() < (offer.standby() ? 0 : 1) ||
+      offer.index() >= shards) {
     return BadInput("it is shard ", offer.index(), " of ", offer.count(), ", and the job has ",
                     shards, " shard(s); give every server the same --peers");
   }

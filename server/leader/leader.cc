@@ -1,7 +1,6 @@
 #include "server/leader/leader.h"
 
 #include <absl/functional/overload.h>
-#include <absl/strings/cord.h>
 #include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
@@ -10,8 +9,9 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/job/job.h"
-#include "common/tensor/chunks.h"
 #include "server/checkpoint/constants.h"
+#include "server/leader/clean_checkpoints.h"
+#include "server/leader/final_model.h"
 #include "server/leader/join_checks.h"
 #include "server/leader/recovery.h"
 #include "server/leader/relayout.h"
@@ -22,7 +22,8 @@
 
 namespace accrual {
 
-Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, LeaderOptions options)
+Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, LeaderOptions options,
+               Takeover takeover)
     : job_(job),
       graph_(std::move(graph)),
       runtime_(runtime),
@@ -31,11 +32,25 @@ Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, Lead
       hangs_(workers_, options_.hang_timeout),
       followers_(options_.shards),
       sessions_({job_, graph_, constants_, shards_, options_.start_from, workers_, hangs_,
-                 followers_, options_.lease_seconds,
-                 PreprocessingToFollow(options_.start_from, runtime.disk)}),
+                 followers_, faults_, options_.lease_seconds,
+                 takeover.shard ? PreprocessingToFollow(takeover.record.preprocessing())
+                                : PreprocessingToFollow(options_.start_from, runtime.disk)}),
+      own_(std::move(takeover)),
+      standby_(0, options_.shards, *own_.terms, workers_,
+               [this](bool whole) { return rounds_->RecordForStandby(whole); }),
+      job_before_(job),
       had_followers_at_(runtime.clock()),
       had_workers_at_(runtime.clock()),
-      outcome_(options_.finished ? std::optional(absl::OkStatus()) : std::nullopt) {}
+      outcome_(options_.finished ? std::optional(absl::OkStatus()) : std::nullopt) {
+  if (own_.shard) rollback_cause_ = "the standby of shard 0 took over";
+  if (outcome_) return;
+  absl::StatusOr<FaultLog> faults = options_.start_from ? FaultLog() : FaultLog::Read(runtime.disk);
+  faults.ok() ? void(faults_ = *std::move(faults)) : End(faults.status());
+  // An earlier primary may be frozen with the file open. It then writes to one that has no name.
+  if (standby_.term() < 2 || options_.start_from) return;
+  if (const absl::StatusOr<Bytes> lines = runtime.disk.Read(kMetricsFile); lines.ok())
+    runtime.disk.Write(kMetricsFile, {lines->view}).IgnoreError();
+}
 
 void Leader::Handle(Event event) {
   if (const auto* asked = std::get_if<event::Asked>(&event)) return Describe(*asked->answer);
@@ -61,8 +76,30 @@ void Leader::Handle(Event event) {
              },
              event);
   if (!outcome_ && !hangs_.failure().ok()) Stop(hangs_.failure());
+  if (!outcome_) AdvanceStandby();
   if (outcome_) return;
   if (const absl::Status status = Advance(); !status.ok()) End(status);
+}
+
+void Leader::AdvanceStandby() {
+  if (!standby_.standing().ok()) return End(standby_.standing());
+  holds_all_ |= standby_.paired();
+  if (holds_all_ && phase_ == Phase::kRunning) rounds_->HoldAll();
+  standby_.Advance();
+  if (!standby_.paired()) return;
+  const std::string address = standby_.Describe().address();
+  if (leaders_ && leaders_->standby() == address) return;
+  leaders_.emplace().set_primary(own_.terms->own().address());
+  leaders_->set_standby(address);
+  for (const auto& [id, peer] : workers_.peers()) SendLeaders(*peer.stream);
+  for (const auto& [index, member] : followers_.members()) SendLeaders(*member.stream);
+}
+
+void Leader::SendLeaders(PeerStream& stream) const {
+  if (!leaders_) return;
+  v1::ServerMessage message;
+  *message.mutable_leaders() = *leaders_;
+  stream.Send(std::move(message), {});
 }
 
 void Leader::HandleAfterEnd(const Event& event) {
@@ -80,6 +117,7 @@ void Leader::HandleAfterEnd(const Event& event) {
 
 absl::Status Leader::OnMessage(event::Received& received) {
   const v1::ClientMessage& message = received.message;
+  if (standby_.Owns(received.stream.get())) return standby_.OnReport(message.report());
   const std::optional<int> shard = followers_.IndexOf(received.stream.get());
   std::optional<WorkerId> id = workers_.IdOf(received.stream.get());
   if (message.has_hello() == (shard || id))
@@ -93,8 +131,13 @@ absl::Status Leader::OnMessage(event::Received& received) {
     }
     return refusal;
   }
+  if (!id && message.hello().watch()) {  // It was meant for the standby that this server was.
+    received.stream->Close(absl::OkStatus());
+    return absl::OkStatus();
+  }
   if (!id) {
     ASSIGN_OR_RETURN(id, sessions_.Welcome(received.stream, message.hello()));
+    SendLeaders(*received.stream);
   }
   return sessions_.OnMessage(*id, received);
 }
@@ -103,13 +146,22 @@ absl::Status Leader::OnOffer(const std::shared_ptr<PeerStream>& stream,
                              const v1::Report::Offer& offer) {
   const int index = offer.index();
   RETURN_IF_ERROR(CheckOffer(job_, options_.shards, offer));
+  if (offer.standby()) return standby_.OnOffer(stream, offer);
+  if (offer.has_memory() && offer.term() < follower_terms_[index])
+    return absl::UnavailableError(absl::StrCat("another server has taken shard ", index, " over"));
   if (const auto old = followers_.members().find(index); old != followers_.members().end()) {
     // The old stream may be that of a dead process, so the new one retries until the old one ends.
-    return absl::UnavailableError(
-        absl::StrCat("shard ", index, " is already served at ", old->second.offer.address()));
+    if (offer.term() <= old->second.offer.term()) {
+      return absl::UnavailableError(
+          absl::StrCat("shard ", index, " is already served at ", old->second.offer.address()));
+    }
+    Disconnect(*old->second.stream, absl::UnavailableError("another server has taken it over"));
+    if (outcome_) return peer_outcome_;
   }
+  follower_terms_[index] = offer.term();
   followers_.members()[index] = {stream, offer};
   stream->Send({}, {});  // Shows that it has found shard 0.
+  SendLeaders(*stream);
   spdlog::info("shard {} joined from {}", index, Printable(offer.address()));
   return absl::OkStatus();
 }
@@ -121,6 +173,11 @@ absl::Status Leader::OnReport(int shard, const v1::Report& report) {
     spdlog::info("shard {} was interrupted; writing a checkpoint", shard);
     rollback_cause_ = absl::StrCat("shard ", shard, " was interrupted");
     rounds_->Halt();
+  } else if (report.has_held() && !member.offered()) {
+    member.held.push_back(report.held());
+  } else if (report.has_standby()) {
+    member.standby = report.standby();
+    holds_all_ = true;
   } else if (report.has_started()) {
     member.started = phase_ == Phase::kStarting && report.started() == rounds_->incarnation();
   } else if (phase_ == Phase::kStarting && report.has_tables_full()) {
@@ -142,10 +199,14 @@ absl::Status Leader::OnReport(int shard, const v1::Report& report) {
 
 void Leader::Disconnect(PeerStream& stream, const absl::Status& reason) {
   if (const std::optional<WorkerId> id = workers_.IdOf(&stream)) return sessions_.Drop(*id, reason);
+  if (standby_.Owns(&stream)) return standby_.OnLost(reason);
   const std::optional<int> shard = followers_.IndexOf(&stream);
   if (!shard) return stream.Close(reason);
-  spdlog::warn("shard {} was lost{}{}; the job goes on from a checkpoint when it is back", *shard,
-               reason.ok() ? "" : ": ", Printable(reason.message()));
+  const std::optional<v1::JobStatus::Standby>& standby = followers_.members().at(*shard).standby;
+  spdlog::warn(
+      "shard {} was lost{}{}; the job goes on {}", *shard, reason.ok() ? "" : ": ",
+      Printable(reason.message()),
+      standby && standby->ready() ? "with its standby" : "from a checkpoint when it is back");
   followers_.Remove(*shard, reason.ok() ? absl::UnavailableError("it was lost") : reason);
   if (phase_ == Phase::kWaiting) return;
   rollback_cause_ = absl::StrCat("shard ", *shard, " was lost");
@@ -158,6 +219,7 @@ void Leader::OnTick() {
     sessions_.Drop(id, LeaseExpired(options_.lease_seconds));
   }
   for (const WorkerId id : hangs_.Tick(now)) sessions_.Drop(id, absl::OkStatus());
+  standby_.OnTick(now);
   if (phase_ == Phase::kRunning) rounds_->OnTick();
   if (followers_.complete()) had_followers_at_ = now;
   if (!followers_.complete() || (phase_ == Phase::kRunning && rounds_->workers() > 0)) {
@@ -173,7 +235,7 @@ void Leader::OnTick() {
 }
 
 absl::Status Leader::Advance() {
-  if (phase_ == Phase::kWaiting && followers_.complete()) RETURN_IF_ERROR(Start());
+  if (phase_ == Phase::kWaiting && followers_.offered()) RETURN_IF_ERROR(Start());
   if (phase_ == Phase::kStarting &&
       std::ranges::all_of(followers_.members(), [](auto& entry) { return entry.second.started; })) {
     RETURN_IF_ERROR(Launch());
@@ -189,7 +251,10 @@ absl::Status Leader::Start() {
     if (first_worker == nullptr) return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const v1::Holdings own, store_.Holdings());
-  const int64_t incarnation = NextIncarnation(own, followers_);
+  const int64_t incarnation = std::max(NextIncarnation(own, followers_),
+                                       own_.shard ? own_.shard->start().incarnation() + 1 : 0);
+  ASSIGN_OR_RETURN(const bool resumed, ResumeFromMemory(incarnation));
+  if (resumed) return absl::OkStatus();
   std::optional<Checkpoint> source = std::exchange(options_.start_from, std::nullopt);
   fresh_ = source.has_value();
   if (source) RETURN_IF_ERROR(WriteFirstCheckpoint(*std::move(source), *first_worker, incarnation));
@@ -222,13 +287,14 @@ absl::Status Leader::WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& 
   // First, since they may come from the run that this one replaces.
   RETURN_IF_ERROR(WriteStartRows(runtime_.disk, checkpoint));
   RETURN_IF_ERROR(ClearFolder(runtime_.disk, CheckpointName::Of(checkpoint.manifest).file()));
+  RETURN_IF_ERROR(runtime_.disk.Remove(kFaultsFile));
   if (!constants.empty()) RETURN_IF_ERROR(runtime_.disk.Write(kConstantsFile, {constants}));
   return WriteCheckpoint(runtime_.disk, std::move(checkpoint));
 }
 
 absl::Status Leader::Resume(int64_t incarnation) {
   ASSIGN_OR_RETURN(std::optional<Recovery> recovery,
-                   Recover(store_.files(), followers_, options_.overwrite && !started_));
+                   Recover(store_.files(), followers_, faults_, options_.overwrite && !started_));
   if (!recovery) return absl::OkStatus();
   v1::Manifest& manifest = recovery->checkpoint.manifest;
   if (!fresh_) {
@@ -239,8 +305,72 @@ absl::Status Leader::Resume(int64_t incarnation) {
     }
     NoteRaisedEpochs(job_, manifest);
   }
-  if (IsExternal(job_)) graph_ = manifest.graph();
-  if (manifest.graph().size() != graph_.size()) {
+  RETURN_IF_ERROR(TakeLayout(manifest.graph()));
+  job_before_ = manifest.job();
+  job_changed_ = HoldsOtherText(runtime_.disk, job_);
+  if (faults_.Voids(recovery->name.id)) NoteNoCleanCheckpoint(*manifest.mutable_record());
+  const bool replays = !faults_.faults().empty() &&
+                       manifest.incarnation() <= faults_.faults().rbegin()->incarnation();
+  manifest.set_incarnation(incarnation);
+  *manifest.mutable_job() = job_;
+  *manifest.mutable_graph() = graph_;
+  *manifest.mutable_shard() = shards_.front();
+
+  std::vector<CheckpointId> kept = recovery->kept;
+  DiscardMemory();
+  rounds_.reset();
+  launched_ = false;
+  own_.shard.reset();
+  const v1::Order::Start start = StartFor(manifest);
+  Checkpoint own = Distribute(*std::move(recovery), start, shards_, followers_);
+  v1::Manifest resumed = own.manifest;
+  Shard::State state(start, shards_.front(), runtime_.table_memory);
+  RETURN_IF_ERROR(state.Load(std::move(own)));
+  own_.shard = std::make_unique<Shard>(start, shards_.front(), std::move(state), runtime_);
+  Enter({std::move(resumed), shards_, std::move(kept),
+         replays ? RoundLoop::Origin::kReplay : RoundLoop::Origin::kCheckpoint});
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Leader::ResumeFromMemory(int64_t incarnation) {
+  if (!own_.shard || !memory_counts_) return false;
+  Shard& shard = *own_.shard;
+  const std::optional<v1::Memory> own = shard.memory();
+  if (!own) return false;
+  RETURN_IF_ERROR(TakeLayout(shard.start().graph()));
+  // A leader that is still here knows that it has not committed what it holds.
+  std::optional<v1::Memory> common =
+      rounds_ ? std::nullopt : MemoryAfterHeld(shard, shards_, followers_);
+  if (!common) common = CommonMemory(*own, followers_);
+  if (!common || faults_.Voids({common->made_in(), common->version()})) return false;
+  ASSIGN_OR_RETURN(std::vector<CheckpointId> kept,
+                   UsableCheckpoints(store_.files(), followers_, faults_));
+  v1::Manifest manifest;
+  manifest.set_run(common->run());
+  manifest.set_incarnation(incarnation);
+  *manifest.mutable_job() = job_;
+  *manifest.mutable_graph() = graph_;
+  *manifest.mutable_shard() = shards_.front();
+  *manifest.mutable_record() = common->version() > own->version() ? own_.held_record : own_.record;
+  v1::Order order;
+  v1::Order::Start& start = *order.mutable_start() = StartFor(manifest);
+  start.set_from_memory(true);
+  *start.mutable_memory() = *common;
+  rounds_.reset();
+  launched_ = fresh_ = false;
+  if (!shard.Resume(start).ok()) {
+    DiscardMemory();
+    return false;
+  }
+  for (const auto& [index, member] : followers_.members()) followers_.Order(index, order);
+  *manifest.mutable_position() = shard.position();
+  Enter({std::move(manifest), shards_, std::move(kept), RoundLoop::Origin::kMemory});
+  return true;
+}
+
+absl::Status Leader::TakeLayout(const v1::Graph& graph) {
+  if (IsExternal(job_)) graph_ = graph;
+  if (graph.size() != graph_.size()) {
     return absl::InternalError(
         "the checkpoint lays its parameters out in another way than this release");
   }
@@ -248,27 +378,26 @@ absl::Status Leader::Resume(int64_t incarnation) {
   if (constants_.view.size() < ConstantsSize(graph_) || graph_.constants().empty()) {
     ASSIGN_OR_RETURN(constants_, ReadConstants(runtime_.disk, graph_));
   }
-  job_before_ = manifest.job();
-  job_changed_ = HoldsOtherText(runtime_.disk, job_);
-  store_.Enter(manifest.run(), incarnation);
-  manifest.set_incarnation(incarnation);
-  *manifest.mutable_job() = job_;
-  *manifest.mutable_graph() = graph_;
-  *manifest.mutable_shard() = shards_.front();
+  return absl::OkStatus();
+}
 
-  std::vector<CheckpointId> kept = recovery->kept;
-  rounds_.reset();
-  launched_ = false;
-  Checkpoint own = Distribute(*std::move(recovery), options_.lease_seconds, shards_, followers_);
-  v1::Manifest resumed = own.manifest;
-  Shard::State state(StartOrder(resumed), shards_.front(), runtime_.table_memory);
-  RETURN_IF_ERROR(state.Load(std::move(own)));
+v1::Order::Start Leader::StartFor(const v1::Manifest& manifest) const {
+  v1::Order::Start start = StartOrder(manifest);
+  start.set_lease_seconds(options_.lease_seconds);
+  start.set_hold(holds_all_);
+  return start;
+}
+
+void Leader::Enter(RoundLoop::Start start) {
+  store_.Enter(start.manifest.run(), start.manifest.incarnation());
+  NoteFaults(faults_, *start.manifest.mutable_record());
+  origin_ = start.origin;
+  memory_counts_ = true;
   rounds_ = std::make_unique<RoundLoop>(
       RoundLoop::Context{job_, graph_, constants_.view, runtime_, store_, workers_, followers_,
-                         options_.watchers, hangs_},
-      std::move(resumed), std::move(state), shards_, std::move(kept));
+                         *own_.shard, options_.watchers, hangs_},
+      std::move(start));
   phase_ = Phase::kStarting;
-  return absl::OkStatus();
 }
 
 absl::Status Leader::Launch() {
@@ -277,11 +406,18 @@ absl::Status Leader::Launch() {
   RETURN_IF_ERROR(ReopenFolder(runtime_.disk, job_, job_before_));
   RETURN_IF_ERROR(
       WriteModelInfo(runtime_.disk, job_, graph_, rounds_->writer().record().preprocessing()));
-  if (!fresh_)
+  if (origin_ == RoundLoop::Origin::kMemory) {
+    spdlog::info("going on from update {}, with none undone", FormatCount(rounds_->version()));
+  } else if (!fresh_) {
     spdlog::info("resuming from the checkpoint of update {}", FormatCount(rounds_->version()));
+  }
   rounds_->writer().Begin(rounds_->incarnation(), rollback_cause_);
   phase_ = Phase::kRunning;
   launched_ = true;
+  job_changed_ = false;
+  job_before_ = job_;
+  // Only now, so that a standby never takes a folder over that has yet to be reopened.
+  standby_.Attach(own_.shard.get());
   sessions_.Open(*rounds_);
   return absl::OkStatus();
 }
@@ -306,7 +442,9 @@ absl::Status Leader::Train() {
   if (rounds_->done()) {
     End(absl::OkStatus());
   } else if (rounds_->halted()) {
-    if (!rounds_->written_constants().empty()) RETURN_IF_ERROR(MoveWrittenConstants());
+    if (!rounds_->faulty() && !rounds_->written_constants().empty())
+      RETURN_IF_ERROR(MoveWrittenConstants());
+    if (const auto& faulty = rounds_->faulty()) Convict(*faulty);
     if (!rounds_->room().ok()) stop_ = rounds_->room();
     RollBack();
   }
@@ -320,19 +458,38 @@ absl::Status Leader::MoveWrittenConstants() {
                Printable(*names.begin()),
                names.size() > 1 ? absl::StrCat(" and ", names.size() - 1, " more") : "");
   rollback_cause_ = "the script wrote to a frozen tensor";
+  DiscardMemory();
   Checkpoint whole = rounds_->Whole();
   RETURN_IF_ERROR(MoveIntoBuffer(names, constants_.view, whole));
   whole.manifest.set_incarnation(rounds_->incarnation() + 1);
   return WriteCheckpoint(runtime_.disk, std::move(whole));
 }
 
-// All peers reconnect, and the followers then report which checkpoints they hold.
+// The round that was audited is computed again in any case, since its update was never applied.
+void Leader::Convict(const Auditor::Witness& faulty) {
+  v1::Faults::Fault fault =
+      DescribeFault(job_, rounds_->writer().record(), faulty, rounds_->incarnation());
+  if (fault.has_clean()) DiscardMemory();
+  if (const absl::Status status = faults_.Add(runtime_.disk, std::move(fault)); !status.ok())
+    spdlog::warn("{}", Printable(status.message()));
+  NoteFaults(faults_, rounds_->writer().record());
+  sessions_.Bar(faulty);
+  rollback_cause_ = absl::StrCat(faulty.name, " computed wrong numbers");
+}
+
+void Leader::DiscardMemory() {
+  memory_counts_ = false;
+  standby_.Attach(nullptr);
+}
+
+// All peers reconnect, and the followers then report what they hold.
 void Leader::RollBack() {
   if (stop_) return End(*stop_);
-  const absl::Status reason = absl::UnavailableError("the job returns to a checkpoint");
+  const absl::Status reason = absl::UnavailableError("the servers start the round over");
   followers_.RemoveAll(reason);
   sessions_.Close(reason);
   rounds_->writer().PauseTraining();
+  own_.record = rounds_->writer().RecordNow();
   phase_ = Phase::kWaiting;
 }
 
@@ -359,27 +516,12 @@ void Leader::End(absl::Status outcome) {
   }
   workers_.RemoveAll(peer_outcome_);
   followers_.RemoveAll(peer_outcome_);
+  standby_.End(peer_outcome_);
 }
 
-// Sends a finished external job's model to a worker, whose program goes on with it, and ends the
-// stream.
 void Leader::SendModel(PeerStream& stream, bool has_constants) {
-  if (!receiving_model_.insert(&stream).second) return;
-  const bool best = job_.best().restore() && runtime_.disk.Has(kBestModelFile);
-  const absl::StatusOr<Bytes> file = runtime_.disk.Read(best            ? kBestModelFile
-                                                        : has_constants ? kTrainedFile
-                                                                        : kModelFile);
-  if (!file.ok()) return stream.Close(absl::AbortedError(file.status().message()));
-  constexpr size_t kPieceBytes = kChunkElements * sizeof(float);
-  for (size_t offset = 0; offset < file->view.size(); offset += kPieceBytes) {
-    v1::ServerMessage message;
-    message.set_model_file(absl::MakeCordFromExternal(file->view.substr(offset, kPieceBytes),
-                                                      [keep_alive = *file] {}));
-    if (offset + kPieceBytes >= file->view.size())
-      message.set_summary(runtime_.disk.Read(kSummaryFile).value_or(Bytes{}).view);
-    stream.Send(std::move(message), {});
-  }
-  stream.Close(absl::OkStatus());
+  if (receiving_model_.insert(&stream).second)
+    SendFinalModel(runtime_.disk, job_, has_constants, stream);
 }
 
 std::string Leader::State() const {
@@ -409,6 +551,10 @@ void Leader::Describe(v1::JobStatus& status) {
     worker.set_lanes(peer.ready ? peer.ready->lanes() : 0);
     worker.set_seconds_since_contact(peer.silent_seconds);
     worker.set_seconds_stalled(hangs_.SecondsStalled(id));
+  }
+  if (standby_.paired()) *status.add_standbys() = standby_.Describe();
+  for (const auto& [index, member] : followers_.members()) {
+    if (member.standby) *status.add_standbys() = *member.standby;
   }
   if (rounds_) rounds_->Describe(status);
 }

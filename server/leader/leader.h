@@ -3,10 +3,12 @@
 #include <absl/status/status.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
 
+#include "server/checkpoint/fault_log.h"
 #include "server/checkpoint/store.h"
 #include "server/event.h"
 #include "server/leader/hang_watch.h"
@@ -14,6 +16,8 @@
 #include "server/leader/shard_group.h"
 #include "server/leader/worker_sessions.h"
 #include "server/shard/worker_table.h"
+#include "server/standby/standby_link.h"
+#include "server/standby/takeover.h"
 
 namespace accrual {
 
@@ -47,12 +51,14 @@ struct LeaderOptions {
   RunWriter::Watchers watchers = {};
 };
 
-// Shard 0. Starts a RoundLoop from a checkpoint whenever all followers are there, rolls it back
-// when one is lost, and ends the job. WorkerSessions handles the workers.
+// The primary of shard 0. Starts a RoundLoop whenever all followers are there, stops it when one is
+// lost, and ends the job. Each starts from what the shards have in memory if that fits together,
+// and otherwise from a checkpoint. WorkerSessions handles the workers.
 class Leader : public StateMachine {
  public:
   // The references must outlive the leader. The graph is empty if the first worker decides it.
-  Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, LeaderOptions options);
+  Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, LeaderOptions options,
+         Takeover takeover);
 
   void Handle(Event event) override;
   const std::optional<absl::Status>& outcome() const override { return outcome_; }
@@ -70,6 +76,8 @@ class Leader : public StateMachine {
   absl::Status OnOffer(const std::shared_ptr<PeerStream>& stream, const v1::Report::Offer& offer);
   absl::Status OnReport(int shard, const v1::Report& report);
   void OnTick();
+  void AdvanceStandby();
+  void SendLeaders(PeerStream& stream) const;
   void HandleAfterEnd(const Event& event);
   void Disconnect(PeerStream& stream, const absl::Status& reason);
 
@@ -79,10 +87,17 @@ class Leader : public StateMachine {
   absl::Status WriteFirstCheckpoint(Checkpoint source, WorkerTable::Peer& first_worker,
                                     int64_t incarnation);
   absl::Status Resume(int64_t incarnation);
+  // Returns false if the shards' memories do not fit together.
+  absl::StatusOr<bool> ResumeFromMemory(int64_t incarnation);
+  absl::Status TakeLayout(const v1::Graph& graph);
+  v1::Order::Start StartFor(const v1::Manifest& manifest) const;
+  void Enter(RoundLoop::Start start);
   absl::Status Launch();
   absl::Status Train();
 
   absl::Status MoveWrittenConstants();
+  void Convict(const Auditor::Witness& faulty);
+  void DiscardMemory();
   void RollBack();
   void Stop(const absl::Status& reason);
   void End(absl::Status outcome);
@@ -100,12 +115,21 @@ class Leader : public StateMachine {
   WorkerTable workers_;
   HangWatch hangs_;
   Followers followers_;
+  std::map<int, int64_t> follower_terms_;  // Of their latest offers.
+  FaultLog faults_;
   WorkerSessions sessions_;  // Open in kRunning.
+  // Shard 0, and whether the next incarnation may start from it, with one of the two records.
+  Takeover own_;
+  bool memory_counts_ = true;
+  StandbyLink standby_;
+  bool holds_all_ = false;              // Some shard has a standby.
+  std::optional<v1::Leaders> leaders_;  // As the peers were told.
   std::set<const PeerStream*> receiving_model_;
 
   Phase phase_ = Phase::kWaiting;
   // After a rollback it only serves for the status and the summary.
   std::unique_ptr<RoundLoop> rounds_;
+  RoundLoop::Origin origin_ = RoundLoop::Origin::kCheckpoint;
   bool fresh_ = false;        // Whether rounds_ is a new run's first.
   bool launched_ = false;     // Whether rounds_ has ever run.
   bool job_changed_ = false;  // Since the folder's job.yaml was written.

@@ -51,11 +51,13 @@ class LeaderTest : public testing::Test {
     job_ = ValueOf(ParseJob(kTestJob, "job", overrides)).job;
     options.min_workers = min_workers;
     options.start_from = FromWeights(HostBuffer::Filled(1, 1));
-    leader_ = std::make_unique<Leader>(job_, graph_, runtime_, std::move(options));
+    leader_ = std::make_unique<Leader>(job_, graph_, runtime_, std::move(options),
+                                       Takeover::Alone(runtime_, 0));
   }
 
   void Restart() {
-    leader_ = std::make_unique<Leader>(job_, graph_, runtime_, LeaderOptions{});
+    leader_ = std::make_unique<Leader>(job_, graph_, runtime_, LeaderOptions{},
+                                       Takeover::Alone(runtime_, 0));
     Handle(event::Tick{});
   }
 
@@ -325,8 +327,85 @@ TEST_F(LeaderTest, ACheckpointInMidRoundLeavesThatRoundOut) {
                   0.5 * 2 + 1);
 }
 
+TEST_F(LeaderTest, KeepsACheckpointFromBeforeEachHostUpToALimitAndUntilTheEnd) {
+  Start({"training.epochs=40", "checkpoint={every_rounds: 1, keep: 1}"});
+  for (const int rounds : {5, 8, 2, 6, 4, 3}) {
+    const Worker worker =
+        Join([&](auto& m) { m.mutable_hello()->set_host(absl::StrCat("host", rounds)); });
+    for (int i = 0; i < rounds; ++i) Answer(worker);
+    Handle(event::Left{worker});
+  }
+  // The hosts that came at 15 and at 25 lose the least by going further back.
+  EXPECT_THAT(Checkpoints(), ElementsAre(0, 5, 13, 21, 28));
+  for (const Worker last = Join(); !leader_->outcome();) Answer(last);
+  EXPECT_THAT(Checkpoints(), ElementsAre(40));
+}
+
+class AuditTest : public LeaderTest {
+ protected:
+  // Each answers with the next of its gradients, or with the last of them, until the job ends or a
+  // worker's stream does.
+  std::vector<Worker> Work(std::vector<std::deque<float>> gradients) {
+    Start({"training.slots=1", "training.batch_size=128", "training.audit=1"},
+          static_cast<int>(gradients.size()));
+    std::vector<Worker> workers;
+    workers.reserve(gradients.size());
+    for (size_t i = 0; i < gradients.size(); ++i) workers.push_back(Join());
+    for (size_t i = 0; !workers[i]->closed; i = (i + 1) % workers.size()) {
+      if (workers[i]->leases.empty()) continue;
+      Answer(workers[i], 1, 0, gradients[i].front());
+      if (gradients[i].size() > 1) gradients[i].pop_front();
+    }
+    return workers;
+  }
+};
+
+TEST_F(AuditTest, TheSignOfAZeroIsNoDifference) {
+  Work({{0.0F}, {-0.0F}});
+  EXPECT_EQ(Summary()["audited_rounds"], 1);
+  EXPECT_EQ(Summary()["exact"], true);
+}
+
+TEST_F(AuditTest, AThirdOpinionBarsAWorkerBeforeItsResultIsApplied) {
+  const std::vector<Worker> workers = Work({{2, 1}, {1}, {1}});
+  EXPECT_THAT(workers[0]->status.message(), HasSubstr("computes wrong numbers"));
+  EXPECT_TRUE(IsLoss(workers[1]->status) && IsLoss(workers[2]->status));
+  EXPECT_EQ(Status().updates(), 0);
+  Answer(Join());
+  EXPECT_THAT(Summary()["faulty_workers"].dump(), testing::StrEq(R"x(["worker 0 ()"])x"));
+  EXPECT_EQ(Summary()["exact"], true);
+}
+
+TEST_F(AuditTest, WithoutAMajorityThatHoldsNobodyIsBarred) {
+  using Gradients = std::vector<std::deque<float>>;
+  for (const auto& [gradients, reason] :
+       {std::pair{Gradients{{1}, {2}}, "no third worker agreed"},
+        {Gradients{{1}, {2}, {3}}, "no third worker agreed"},
+        {Gradients{{2, 1}, {1}}, "worker 0 () computed different numbers when it repeated"},
+        {Gradients{{2}, {1}, {1, 1, 1, 2}}, "worker 2 () computed different numbers when"}}) {
+    for (const Worker& worker : Work(gradients)) EXPECT_OK(worker->status);
+    EXPECT_EQ(Summary()["faulty_workers"], nlohmann::json::array());
+    EXPECT_EQ(Summary()["exact"], false);
+    EXPECT_THAT(Summary()["inexact_reasons"].dump(), HasSubstr(reason));
+  }
+}
+
+TEST_F(AuditTest, TrainingDoesNotWaitForARepeatThatIsOverdue) {
+  Start({"training.slots=1", "training.batch_size=128", "training.audit=1"}, 2);
+  const Worker first = Join();
+  const Worker slow = Join();
+  now_ += 1;
+  Answer(first);
+  EXPECT_THAT(slow->leases, testing::SizeIs(1));
+  Pass(2);
+  EXPECT_FALSE(leader_->outcome());
+  Pass(1);
+  EXPECT_OK(Outcome());
+  EXPECT_EQ(Summary()["audited_rounds"], 0);
+}
+
 TEST_F(LeaderTest, AFullDiskIsReportedAndKeepsTheOlderCheckpoints) {
-  Start({"training.epochs=9", "checkpoint={every_rounds: 1, keep: 2}"});
+  Start({"training.epochs=9", "checkpoint={every_rounds: 1, keep: 2}", "training.audit=0"});
   const Worker worker = Join();
   for (int i = 0; i < 3; ++i) Answer(worker);
   EXPECT_THAT(Checkpoints(), ElementsAre(2, 3));
@@ -377,7 +456,8 @@ class ExternalTest : public LeaderTest {
                      {"model=external", "data=null", "loss=null", "training.slots=1"});
     job_ = ValueOf(ParseJob(kTestJob, "job", overrides)).job;
     leader_ = std::make_unique<Leader>(job_, v1::Graph(), runtime_,
-                                       LeaderOptions{.start_from = Checkpoint{}});
+                                       LeaderOptions{.start_from = Checkpoint{}},
+                                       Takeover::Alone(runtime_, 0));
   }
 
   Worker Bring(const std::function<void(v1::Ready&)>& change = [](auto&) {}) {

@@ -30,6 +30,21 @@ bool HeldByAllFollowers(const CheckpointName& name, const Followers& followers) 
          std::ssize(HoldersOf(name, followers)) == followers.shards() - 1;
 }
 
+bool IsUsable(const CheckpointName& name, const CheckpointNames& names,
+              const Followers& followers) {
+  return name.shard == 0 && (HasAllShards(names, name) || HeldByAllFollowers(name, followers));
+}
+
+absl::StatusOr<CheckpointNames> ListWithoutVoid(const CheckpointStore& store,
+                                                const Followers& followers,
+                                                const FaultLog& faults) {
+  ASSIGN_OR_RETURN(const CheckpointNames all, store.ListUsable());
+  CheckpointNames names = all;
+  std::erase_if(names, [&](const CheckpointName& name) { return faults.Voids(name.id); });
+  const auto usable = [&](const CheckpointName& name) { return IsUsable(name, names, followers); };
+  return std::ranges::any_of(names, usable) ? names : all;
+}
+
 void Refuse(Followers& followers, int index, const absl::Status& reason) {
   spdlog::error("{}", reason.message());
   followers.Remove(index, reason);
@@ -92,7 +107,8 @@ bool RefuseStateless(const std::vector<CheckpointName>& own, bool any_usable,
 int64_t NextIncarnation(const v1::Holdings& own, const Followers& followers) {
   int64_t latest = own.incarnation();
   for (const auto& [index, member] : followers.members()) {
-    latest = std::max(latest, member.offer.holdings().incarnation());
+    latest = std::max(
+        {latest, member.offer.holdings().incarnation(), member.offer.memory().incarnation()});
   }
   return latest + 1;
 }
@@ -107,19 +123,59 @@ absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk) 
   return absl::OkStatus();
 }
 
+std::optional<v1::Memory> CommonMemory(const v1::Memory& own, const Followers& followers) {
+  std::vector<v1::Memory> all = {own};
+  for (const auto& [index, member] : followers.members()) all.push_back(member.offer.memory());
+  const v1::Memory newest = std::ranges::max(all, {}, &v1::Memory::version);
+  const auto reaches = [&](const v1::Memory& each) { return Reaches(each, newest); };
+  return std::ranges::all_of(all, reaches) ? std::optional(newest) : std::nullopt;
+}
+
+std::optional<v1::Memory> MemoryAfterHeld(Shard& own, const std::vector<v1::Shard>& ranges,
+                                          const Followers& followers) {
+  const v1::Memory before = own.memory().value_or(v1::Memory());
+  if (before.held_version() == 0) return std::nullopt;
+  HeldUpdates held(own.start(), ranges);
+  absl::Status fit;
+  for (const v1::Report& report : own.HeldReports())
+    fit.Update(held.Add(0, report.held(), own.updates_due()));
+  for (const auto& [index, member] : followers.members()) {
+    for (const v1::Report::Held& report : member.held)
+      fit.Update(held.Add(index, report, own.updates_due()));
+  }
+  if (!fit.ok() || !held.complete()) return std::nullopt;
+  v1::Memory after;
+  after.set_run(before.run());
+  after.set_version(before.held_version());
+  after.set_made_in(before.incarnation());
+  *after.mutable_commit() = held.Take(own.updates_due());
+  return CommonMemory(after, followers);
+}
+
+absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStore& store,
+                                                            const Followers& followers,
+                                                            const FaultLog& faults) {
+  ASSIGN_OR_RETURN(const CheckpointNames names, ListWithoutVoid(store, followers, faults));
+  std::set<CheckpointId> ids;
+  for (const CheckpointName& name : names) {
+    if (IsUsable(name, names, followers)) ids.insert(name.id);
+  }
+  return std::vector(ids.begin(), ids.end());
+}
+
 absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
-                                                bool overwrite) {
+                                                const FaultLog& faults, bool overwrite) {
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> newest, store.NewestManifest());
   if (newest && !overwrite && RefuseForeign(newest->run(), followers)) return std::nullopt;
   // Each iteration but the last sets a damaged file aside.
   while (true) {
-    ASSIGN_OR_RETURN(const CheckpointNames names, store.ListUsable());
+    ASSIGN_OR_RETURN(const CheckpointNames names, ListWithoutVoid(store, followers, faults));
     std::vector<CheckpointName> own;
     std::vector<CheckpointName> usable;
     for (const CheckpointName& name : names) {
       if (name.shard > 0) continue;
       own.push_back(name);
-      if (HasAllShards(names, name) || HeldByAllFollowers(name, followers)) usable.push_back(name);
+      if (IsUsable(name, names, followers)) usable.push_back(name);
     }
     if (!own.empty() && (usable.empty() || usable.back().id != own.back().id)) {
       if (own.back().shards != followers.shards()) {
@@ -157,11 +213,9 @@ v1::Order::Start StartOrder(const v1::Manifest& manifest) {
   return start;
 }
 
-Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector<v1::Shard>& shards,
-                      const Followers& followers) {
+Checkpoint Distribute(Recovery recovery, const v1::Order::Start& start,
+                      const std::vector<v1::Shard>& shards, const Followers& followers) {
   auto& [manifest, buffers, rows, more_rows] = recovery.checkpoint;
-  v1::Order::Start start = StartOrder(manifest);
-  start.set_lease_seconds(lease_seconds);
   for (const v1::Shard& shard : shards | std::views::drop(1)) {
     v1::Order order;
     *order.mutable_start() = start;

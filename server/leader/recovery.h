@@ -1,4 +1,4 @@
-// Finds and loads the newest checkpoint that all shards can start from.
+// Finds the newest state that all shards can start from: in their memory, or in a checkpoint.
 #pragma once
 
 #include <absl/status/statusor.h>
@@ -7,6 +7,7 @@
 #include <set>
 #include <vector>
 
+#include "server/checkpoint/fault_log.h"
 #include "server/checkpoint/store.h"
 #include "server/leader/shard_group.h"
 
@@ -28,17 +29,31 @@ int64_t NextIncarnation(const v1::Holdings& own, const Followers& followers);
 // Fails if a follower holds checkpoints, and so shard 0 has lost its own.
 absl::Status CheckFollowersAreNew(const Followers& followers, const Disk& disk);
 
+// The newest state that any shard has in memory, if all of them can reach it. Needs all followers.
+std::optional<v1::Memory> CommonMemory(const v1::Memory& own, const Followers& followers);
+
+// The state after the updates that shard 0 holds, if every shard holds them. A leader that was lost
+// may have applied them, and served the result.
+std::optional<v1::Memory> MemoryAfterHeld(Shard& own, const std::vector<v1::Shard>& ranges,
+                                          const Followers& followers);
+
+// Those that Recover would choose from, from old to new.
+absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStore& store,
+                                                            const Followers& followers,
+                                                            const FaultLog& faults);
+
 // A checkpoint is usable if each shard holds its file, or if shard 0 holds all files, of any number
 // of shards. Needs all followers. Returns nothing if it has refused one that has no state, or
-// another run's unless it may `overwrite` that.
+// another run's unless it may `overwrite` that. It takes a void checkpoint only if there is no
+// other.
 absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
-                                                bool overwrite);
+                                                const FaultLog& faults, bool overwrite);
 
 v1::Order::Start StartOrder(const v1::Manifest& manifest);
 
-// Has each follower start as the manifest says, from its file or from buffers that it is sent.
+// Has each follower start so, from its file or from buffers that it is sent.
 // Returns shard 0's part.
-Checkpoint Distribute(Recovery recovery, double lease_seconds, const std::vector<v1::Shard>& shards,
-                      const Followers& followers);
+Checkpoint Distribute(Recovery recovery, const v1::Order::Start& start,
+                      const std::vector<v1::Shard>& shards, const Followers& followers);
 
 }  // namespace accrual

@@ -8,7 +8,7 @@
 #include "common/base/text.h"
 #include "common/job/job.h"
 #include "common/tensor/device_memory.h"
-#include "server/leader/recovery.h"
+#include "server/leader/clean_checkpoints.h"
 #include "server/leader/script_lease.h"
 #include "server/output/run_folder.h"
 #include "server/output/score.h"
@@ -28,29 +28,32 @@ constexpr int kMaxRoundsOfChanges = 4;
 
 }  // namespace
 
-RoundLoop::RoundLoop(const Context& context, v1::Manifest manifest, Shard::State own,
-                     std::vector<v1::Shard> shards, std::vector<CheckpointId> kept)
+RoundLoop::RoundLoop(const Context& context, Start start)
     : context_(context),
-      manifest_(std::move(manifest)),
-      validation_rows_(manifest_.record().validation_data().rows()),
+      manifest_(std::move(start.manifest)),
       plan_(context.job, manifest_.record().train_data().rows()),
-      shards_(context.followers, std::move(shards), StartOrder(manifest_), std::move(own),
-              {context.workers, context.store,
-               [this](const v1::Report& report) { failure_.Update(OnReport(0, report)); },
-               [this] { return ManifestNow(); }}),
+      shards_(context.followers, std::move(start.shards), context.own),
       tables_(context.graph, shards_, context.runtime),
       model_(plan_, shards_, tables_),
       writer_(context.runtime, context.graph, context.constants, plan_, shards_.own().position(),
-              manifest_.record(), context.watchers),
+              manifest_.record(), start.origin != Origin::kMemory, context.watchers),
       time_split_(*writer_.record().mutable_time(),
                   context.job.training().consistency() == v1::Training::BSP,
                   context.watchers.on_span),
       scheduler_(
-          plan_, validation_rows_,
+          plan_, manifest_.record().validation_data().rows(),
           {.rounds = {manifest_.position().rounds().begin(), manifest_.position().rounds().end()},
            .first_lease = incarnation() << kLeaseBits}),
       pushes_(context.followers.shards()),
-      checkpointer_(context.job.checkpoint(), shards_, std::move(kept), mark(), now()) {}
+      checkpointer_(context.job.checkpoint(), writer_.record(), shards_, std::move(start.kept),
+                    start.origin == Origin::kCheckpoint ? std::optional(mark()) : std::nullopt,
+                    now()),
+      validator_(context.job, context.graph, scheduler_, shards_, model_, writer_),
+      auditor_(plan_, scheduler_, context.workers, shards_.size(), writer_.record()) {
+  context.own.Bind({&context.workers, &context.store,
+                    [this](const v1::Report& report) { failure_.Update(OnReport(0, report)); },
+                    [this] { return ManifestNow(); }});
+}
 
 void RoundLoop::AddWorker(WorkerId id, int lanes) {
   scheduler_.AddWorker(id, std::min(lanes, plan_.slots()));
@@ -75,6 +78,7 @@ void RoundLoop::RemoveWorker(WorkerId id, const absl::Status& reason) {
   v1::Order order;
   order.set_forget(id);
   shards_.OrderAll(order);
+  hosts_noted_.erase(id);
   if (!scheduler_.HasWorker(id)) return;
   pushes_.Forget(id);
   writer_.WorkerLeft(DescribeWorker(id), reason);
@@ -153,8 +157,10 @@ absl::Status RoundLoop::OnReport(int shard, const v1::Report& report) {
         faults_.emplace_back(report.staged().worker(), fault);
       }
       break;
-    case v1::Report::kSquares:
-      shards_.OnSquares(shard, report.squares());
+    case v1::Report::kHeld:
+      return shards_.OnHeld(shard, report.held());
+    case v1::Report::kHashed:
+      auditor_.OnHash(report.hashed());
       break;
     case v1::Report::kSaved:
       OnSaved(report.saved().file(), report.saved().error());
@@ -186,7 +192,7 @@ absl::Status RoundLoop::Advance() {
       RecordScores();
       FollowStream();
     }
-    RETURN_IF_ERROR(Validate());
+    RETURN_IF_ERROR(validator_.Advance(halting_));
     if (halting_ || !written_constants_.empty() || finished()) {
       RETURN_IF_ERROR(Finish());
       break;
@@ -202,13 +208,22 @@ absl::Status RoundLoop::Advance() {
 }
 
 void RoundLoop::Update() {
-  shards_.SendNorms();
+  if (auditor_.open() && shards_.own().update_due()) Audit();
+  if (!auditor_.open()) shards_.Commit();
   if (adding_since_ && !shards_.own().update_due()) {
     // Under BSP, an earlier answer's addition holds up no lane but those that wait anyway.
     if (shards_.own().settled())
       time_split_.Updated(last_added_.round, *adding_since_, now(), scheduler_.lanes());
     adding_since_.reset();
   }
+}
+
+void RoundLoop::Audit() {
+  // The round is complete, so all of these are repeats.
+  while (std::optional<Push> push = pushes_.Pop()) Take(*std::move(push));
+  Send(auditor_.Advance(now()));
+  halted_ = faulty().has_value();
+  shards_.own().Withhold(auditor_.open());
 }
 
 void RoundLoop::Take(Push push) {
@@ -220,25 +235,37 @@ void RoundLoop::Take(Push push) {
     faults_.emplace_back(faulty, Violation("it keeps failing at work that other workers can do; "
                                            "check its hardware and drivers"));
   }
-  if (grant.superseded) return Settle(grant, push, /*add=*/false);
-  if (grant.kind != v1::Lease::TRAIN) {
-    if (!validation_) return;
-    if (push.trailer.stop()) validation_->Stop();
-    if (grant.kind == v1::Lease::SCORE) return validation_->AddScoring(push.trailer);
-    return failure_.Update(
-        validation_->AddSlice(grant.first, ScoreOf(push.trailer, scheduler_.RowsIn(grant.first)),
-                              std::move(push.outputs)));
-  }
+  if (grant.superseded) return Settle(grant, push, /*add=*/false, auditor_.OnRepeated(grant.id));
+  if (grant.kind != v1::Lease::TRAIN)
+    return failure_.Update(validator_.Take(grant, std::move(push)));
   const int64_t examples = plan_.stream() ? push.trailer.rows()
                                           : plan_.ExamplesOf(grant.round, grant.first, grant.count);
   AddScore(ScoreOf(push.trailer, examples), unrecorded_[grant.round]);
   unrecorded_stop_ |= push.trailer.stop();
   last_added_ = grant;
   adding_since_ = now();
-  Settle(grant, push, /*add=*/true);
+  NoteHost(grant.worker);
+  const bool audited = auditor_.OnAdded(grant, now());
+  // A standby that takes over applies what every shard holds.
+  shards_.own().Withhold(audited);
+  Settle(grant, push, /*add=*/true, audited);
 }
 
-void RoundLoop::Settle(const Grant& grant, const Push& push, bool add) {
+void RoundLoop::NoteHost(WorkerId id) {
+  if (!hosts_noted_.insert(id).second || !IsAudited(context_.job)) return;
+  if (context_.job.training().on_fault() != v1::Training::REPLAY)
+    return writer_.record().clear_clean();
+  std::optional<v1::CleanCheckpoint> newest;
+  if (const std::optional<BestId>& best = writer_.named_bests().written()) {
+    newest.emplace().set_incarnation(checkpointer_.newest().incarnation);
+    newest->set_version(checkpointer_.newest().version);
+    newest->set_best_checksum(best->checksum);
+    if (best->version) newest->set_best_version(*best->version);
+  }
+  NoteContribution(context_.workers.Find(id)->host, newest, writer_.record());
+}
+
+void RoundLoop::Settle(const Grant& grant, const Push& push, bool add, bool audited) {
   v1::Order order;
   v1::Order::Settle& settle = *order.mutable_settle();
   settle.set_worker(grant.worker);
@@ -255,14 +282,9 @@ void RoundLoop::Settle(const Grant& grant, const Push& push, bool add) {
   *settle.mutable_cursors() = push.trailer.cursors();
   settle.set_overflow(push.trailer.overflow());
   settle.set_rows(push.trailer.rows());
+  settle.set_hold(audited || shards_.holds());
+  settle.set_hash(audited);
   for (const int shard : push.shards) shards_.Order(shard, order);
-}
-
-// While pinned, every shard keeps serving and gathering its present version.
-void RoundLoop::Pin(bool pin) {
-  v1::Order order;
-  order.set_pin(pin);
-  shards_.OrderAll(order);
 }
 
 void RoundLoop::Retry(const Grant& grant, const Push& push) {
@@ -289,71 +311,20 @@ void RoundLoop::FollowStream() {
   failure_.Update(absl::AbortedError("the stream has no rows; check its shards and its `read`"));
 }
 
-// Takes validations as far as they can go now. Under ASP, another may fall due during one.
-absl::Status RoundLoop::Validate() {
-  while (true) {
-    if (!validation_) BeginValidation();
-    if (!validation_) return absl::OkStatus();
-    if (!scheduler_.training_in_flight()) writer_.PauseTraining();
-    if (!scheduler_.validating() && validation_->needs_scoring()) scheduler_.BeginScoring();
-    if (scheduler_.validating()) return absl::OkStatus();
-    RETURN_IF_ERROR(EndValidation(*validation_));
-    if (validation_) return absl::OkStatus();
-  }
+bool RoundLoop::finished() const {
+  return validator_.current() == nullptr && (scheduler_.finished() || validator_.stopping());
 }
-
-// Only if one is due. That depends on checkpointed state alone, so no rollback skips or adds one.
-void RoundLoop::BeginValidation() {
-  if (!shards_.own().settled()) return;
-  const v1::Record& record = writer_.record();
-  // The slot that ended this epoch now waits, so no other epoch ends before the validation does.
-  const bool ends_epoch = scheduler_.epochs_trained() > record.epochs_ended();
-  const int64_t every = context_.job.training().validate_every();
-  const bool periodic = every > 0 && version() / every > record.validated_version() / every;
-  // Under ASP, answers come in during a validation, and the last one must score the final model.
-  const bool last = stopping() && version() > record.validated_version();
-  if (!ends_epoch && !periodic && !last) return;
-  validation_.emplace(context_.job, scheduler_.validation_slices(), ends_epoch);
-  scheduler_.BeginValidation();
-  Pin(true);
-}
-
-// Leaves it open while the weights and their tables are on their way.
-absl::Status RoundLoop::EndValidation(const Validation& validation) {
-  const int64_t version = shards_.served_version();
-  std::optional<HostBuffer> best = HostBuffer();
-  if (validation_rows_ > 0) {
-    if (!validation_total_) validation_total_ = validation.Total();
-    RETURN_IF_ERROR(CheckHasBestMetric(context_.job, *validation_total_));
-    if (IsBetter(context_.job, *validation_total_, writer_.record().best())) {
-      if (abandons_validation()) return absl::OkStatus();
-      ASSIGN_OR_RETURN(best, model_.Served(BestTables::AsideName(version)));
-      if (best) RETURN_IF_ERROR(writer_.ReplaceBestTables(version));
-    }
-  }
-  if (!best) return absl::OkStatus();
-  if (validation.stops()) writer_.record().set_stopped(true);
-  writer_.Validated(version, validation.ends_epoch(),
-                    std::exchange(validation_total_, std::nullopt), *std::move(best));
-  validation_.reset();
-  Pin(false);
-  return absl::OkStatus();
-}
-
-// Whether the job is to end before its epochs have.
-bool RoundLoop::stopping() const {
-  const v1::Training& training = context_.job.training();
-  return OutOfPatience(context_.job, writer_.record()) || writer_.record().stopped() ||
-         (training.has_max_updates() && version() >= training.max_updates());
-}
-
-bool RoundLoop::finished() const { return !validation_ && (scheduler_.finished() || stopping()); }
 
 v1::Lease RoundLoop::LeaseFor(const Grant& grant) const {
   constexpr int kMaxLookahead = 256;
   const WorkerTable::Peer& peer = *context_.workers.Find(grant.worker);
   v1::Lease lease = scheduler_.Describe(
       grant, std::clamp(peer.ready ? peer.ready->lookahead() : 0, 0, kMaxLookahead));
+  // The slot's next rows are for its own worker.
+  for (int i = 0; grant.superseded && i < lease.assignments_size(); ++i) {
+    lease.mutable_assignments(i)->clear_next_rows();
+    lease.mutable_assignments(i)->clear_ahead();
+  }
   if (!IsExternal(context_.job)) return lease;
   const int64_t round = grant.kind == v1::Lease::TRAIN ? grant.round : scheduler_.slowest_round();
   DescribeToScript(plan_, shards_.own().position(), writer_.record(), StepOf(round), lease);
@@ -361,7 +332,7 @@ v1::Lease RoundLoop::LeaseFor(const Grant& grant) const {
 }
 
 void RoundLoop::Dispatch() {
-  if (!open_ || (validation_ && !scheduler_.validating())) return;
+  if (!open_ || validator_.gathering()) return;
   Send(scheduler_.Dispatch(shards_.served_version(), now()));
   if (std::exchange(ticked_, false))
     Send(scheduler_.RepeatOverdue(shards_.served_version(), now()));
@@ -381,8 +352,9 @@ void RoundLoop::Send(const std::vector<Grant>& grants) {
     v1::Lease& lease = *messages[grant.worker].add_leases() =
         context_.hangs.Watch(grant, LeaseFor(grant));
     lease.set_version(version);
-    if (kind != v1::Lease::SCORE || !validation_) continue;
-    lease.mutable_outputs()->Assign(validation_->outputs().begin(), validation_->outputs().end());
+    const Validation* validation = validator_.current();
+    if (kind != v1::Lease::SCORE || validation == nullptr) continue;
+    lease.mutable_outputs()->Assign(validation->outputs().begin(), validation->outputs().end());
   }
   for (auto& [id, message] : messages) {
     const WorkerTable::Peer& peer = *context_.workers.Find(id);
@@ -417,13 +389,18 @@ void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t v
 // A finished job is checkpointed too, so that its epochs can be raised.
 absl::Status RoundLoop::Finish() {
   writer_.PauseTraining();
-  const bool gathering = validation_ && !scheduler_.validating() && !abandons_validation();
-  if (done_ || halted_ || checkpointer_.writing() || gathering) return absl::OkStatus();
-  if (finished() || abandons_validation()) written_constants_.clear();
+  const bool abandons = validator_.abandons(halting_);
+  if (done_ || halted_ || checkpointer_.writing() || (validator_.gathering() && !abandons))
+    return absl::OkStatus();
+  if (finished() || abandons) written_constants_.clear();
+  // No audit can need them any more, and the last checkpoint has them removed.
+  const bool frees_clean = finished() && !writer_.record().clean().empty();
+  if (frees_clean) writer_.record().clear_clean();
   if (!written_constants_.empty()) {
     ASSIGN_OR_RETURN(halted_,
                      model_.State({{.incarnation = incarnation() + 1, .version = version()}}));
-  } else if (!checkpointer_.Holds(mark()) && !std::exchange(last_checkpoint_begun_, true)) {
+  } else if ((frees_clean || !checkpointer_.Holds(mark())) &&
+             !std::exchange(last_checkpoint_begun_, true)) {
     checkpointer_.Begin(incarnation(), mark(), now());
   } else if (finished()) {
     ASSIGN_OR_RETURN(done_, model_.Final());
@@ -474,6 +451,17 @@ absl::Status RoundLoop::End(const absl::Status& outcome) {
   return writer_.End(outcome, model_.buffers(), present);
 }
 
+std::string RoundLoop::RecordForStandby(bool whole) {
+  v1::Record record = writer_.RecordForStandby(whole);
+  // Otherwise they are of a round that is not complete.
+  if (shards_.own().update_due() || shards_.own().settled()) {
+    for (const auto& [round, score] : unrecorded_)
+      AddScore(score, (*record.mutable_open_epochs())[plan_.EpochOf(round)]);
+    if (unrecorded_stop_) record.set_stopped(true);
+  }
+  return record.SerializeAsString();
+}
+
 void RoundLoop::Describe(v1::JobStatus& status) const {
   const v1::Position& position = shards_.own().position();
   const int64_t round = std::min(scheduler_.slowest_round(), plan_.rounds() - 1);
@@ -490,6 +478,7 @@ void RoundLoop::Describe(v1::JobStatus& status) const {
   status.set_staleness_max(position.staleness_max());
   status.mutable_checkpoint()->set_updates(saved_version());
   status.mutable_checkpoint()->set_seconds_ago(now() - checkpointer_.saved_at());
+  status.set_audited_rounds(writer_.record().audited_rounds());
   status.set_checkpoint_error(Printable(checkpointer_.error()));
   for (v1::JobStatus::Table& table : tables_.Describe()) *status.add_tables() = std::move(table);
   for (v1::JobStatus::Worker& worker : *status.mutable_workers()) {

@@ -8,19 +8,20 @@
 #include <utility>
 #include <vector>
 
+#include "server/leader/auditor.h"
 #include "server/leader/checkpointer.h"
 #include "server/leader/hang_watch.h"
 #include "server/leader/model_gather.h"
 #include "server/leader/pending_pushes.h"
 #include "server/leader/shard_group.h"
-#include "server/leader/validation.h"
+#include "server/leader/validator.h"
 #include "server/output/run_writer.h"
 #include "server/shard/worker_table.h"
 
 namespace accrual {
 
-// One incarnation of a job: from a checkpoint until the job ends, halts, or loses a shard. It sends
-// leases to the workers, and has the shards apply their answers.
+// One incarnation of a job: from a checkpoint or from memory until the job ends, halts, or loses a
+// shard. It sends leases to the workers, and has the shards apply their answers.
 class RoundLoop {
  public:
   // All of these must outlive it.
@@ -32,15 +33,26 @@ class RoundLoop {
     const ShardStore& store;
     WorkerTable& workers;
     const Followers& followers;
+    Shard& own;
     const RunWriter::Watchers& watchers;
     HangWatch& hangs;
   };
   using Fault = std::pair<WorkerId, absl::Status>;
 
-  // `manifest` is that of the checkpoint, with the new incarnation, job and shard. `own` is shard
-  // 0's part.
-  RoundLoop(const Context& context, v1::Manifest manifest, Shard::State own,
-            std::vector<v1::Shard> shards, std::vector<CheckpointId> kept);
+  enum class Origin : uint8_t {
+    kCheckpoint,
+    kReplay,  // A checkpoint whose successors are void, and are to be replaced at once.
+    kMemory,
+  };
+  struct Start {
+    v1::Manifest manifest;  // Of the state that it starts from, with the new incarnation.
+    std::vector<v1::Shard> shards;
+    std::vector<CheckpointId> kept;  // As Checkpointer takes them.
+    Origin origin = Origin::kCheckpoint;
+  };
+
+  RoundLoop(const Context& context, Start start);
+  ~RoundLoop() { context_.own.Bind({}); }
 
   uint64_t run() const { return manifest_.run(); }
   int64_t incarnation() const { return manifest_.incarnation(); }
@@ -69,6 +81,7 @@ class RoundLoop {
 
   // Nothing is leased before this.
   void Open() { open_ = true; }
+  void HoldAll() { shards_.HoldAll(); }
   // Stops where it is and writes a checkpoint, unless only the end is left to write.
   void Halt() { halting_ = true; }
 
@@ -80,6 +93,8 @@ class RoundLoop {
   // If it has halted for these, it has written no checkpoint, and Whole returns its state.
   const std::set<std::string>& written_constants() const { return written_constants_; }
   Checkpoint Whole();
+  // Set if it has halted, with no checkpoint, because an audit has found this worker faulty.
+  const std::optional<Auditor::Witness>& faulty() const { return auditor_.faulty(); }
   // Not OK if it has halted because a shard's tables have no more room.
   const absl::Status& room() const { return room_; }
   // Whether the job has finished, and only End is left.
@@ -88,10 +103,12 @@ class RoundLoop {
   // Writes the results. Returns `outcome`, or else its own failure.
   absl::Status End(const absl::Status& outcome);
 
+  // See Feed.record.
+  std::string RecordForStandby(bool whole);
   void Describe(v1::JobStatus& status) const;
 
  private:
-  int64_t saved_version() const { return checkpointer_.saved_version(); }
+  int64_t saved_version() const { return checkpointer_.newest().version; }
   double now() const { return context_.runtime.clock(); }
   absl::StatusOr<Grant> FindGrant(WorkerId id, int64_t lease) const;
   RunWriter::Worker DescribeWorker(WorkerId id) const;
@@ -99,18 +116,13 @@ class RoundLoop {
 
   int64_t BytesOf(const Codec& codec) const;
   void Update();
+  void Audit();
   void Take(Push push);
-  void Settle(const Grant& grant, const Push& push, bool add);
+  void NoteHost(WorkerId id);
+  void Settle(const Grant& grant, const Push& push, bool add, bool audited = false);
   void Retry(const Grant& grant, const Push& push);
-  void Pin(bool pin);
   void RecordScores();
   void FollowStream();
-  absl::Status Validate();
-  void BeginValidation();
-  absl::Status EndValidation(const Validation& validation);
-  // A halt cannot wait until the best version's tables are written. The validation comes again.
-  bool abandons_validation() const { return halting_ && !context_.graph.tables().empty(); }
-  bool stopping() const;
   bool finished() const;
   int64_t StepOf(int64_t round) const { return plan_.stream() ? version() : round; }
   v1::Lease LeaseFor(const Grant& grant) const;
@@ -125,7 +137,6 @@ class RoundLoop {
 
   const Context context_;
   const v1::Manifest manifest_;  // Its checkpoints differ from this in position and record.
-  const int64_t validation_rows_;
   const Plan plan_;
   ShardGroup shards_;
   TableGather tables_;
@@ -135,13 +146,13 @@ class RoundLoop {
   Scheduler scheduler_;
   PendingPushes pushes_;
   Checkpointer checkpointer_;
+  Validator validator_;
+  Auditor auditor_;
+  std::set<WorkerId> hosts_noted_;
 
   // By round: of contributions that the weights do not include yet, and so no checkpoint may.
   std::map<int64_t, v1::Score> unrecorded_;
   bool unrecorded_stop_ = false;
-  // Of the pinned version. An epoch ends with one, even if there are no rows to validate on.
-  std::optional<Validation> validation_;
-  std::optional<v1::Score> validation_total_;  // While the best weights are being gathered.
   Grant last_added_;
   std::optional<double> adding_since_;  // Until last_added_ is in the sum, or the weights.
   std::vector<Fault> faults_;

@@ -182,13 +182,17 @@ v1::Preprocessing PreprocessingToFollow(const std::optional<Checkpoint>& start_f
                                         const Disk& disk) {
   const std::optional<v1::Preprocessing> stored =
       start_from ? start_from->manifest.record().preprocessing() : StoredPreprocessing(disk);
-  v1::Preprocessing followed = stored.value_or(v1::Preprocessing());
+  v1::Preprocessing followed = PreprocessingToFollow(stored.value_or(v1::Preprocessing()));
   if (start_from || !stored) followed.set_version(kPreprocessingVersion);
-  // Workers find these themselves.
-  followed.clear_classes();
-  followed.clear_mean();
-  followed.clear_std();
   return followed;
+}
+
+v1::Preprocessing PreprocessingToFollow(v1::Preprocessing stored) {
+  // Workers find these themselves.
+  stored.clear_classes();
+  stored.clear_mean();
+  stored.clear_std();
+  return stored;
 }
 
 absl::Status CheckSameMeaning(const v1::Preprocessing& before, const v1::Preprocessing& now) {
@@ -240,6 +244,9 @@ Checkpoint MakeFirstCheckpoint(Checkpoint source, const v1::Job& job, const v1::
   *record.mutable_validation_data() = first.validation();
   *record.mutable_preprocessing() = first.preprocessing();
   record.add_platforms(first.platforms(0));
+  record.clear_clean();
+  record.clear_audited_rounds();
+  record.clear_unrepeatable();
   if (IsExternal(job)) record.set_init_fingerprint(first.init_fingerprint());
   return source;
 }

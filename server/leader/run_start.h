@@ -24,6 +24,7 @@ absl::Status CheckCanResumeFrom(const Checkpoint& other, const v1::Job& job,
 // the encodings: those of the run that a new one starts from, or else of the one on the disk.
 v1::Preprocessing PreprocessingToFollow(const std::optional<Checkpoint>& start_from,
                                         const Disk& disk);
+v1::Preprocessing PreprocessingToFollow(v1::Preprocessing stored);
 
 // Fails if the new data has the other run's columns or classes in another order, and warns of any
 // other change in what the weights' inputs and outputs mean.

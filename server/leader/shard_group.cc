@@ -3,26 +3,15 @@
 #include <absl/log/absl_check.h>
 
 #include <algorithm>
-#include <cmath>
-#include <span>
-
-#include "server/schedule/shard_layout.h"
 
 namespace accrual {
 
-ShardGroup::ShardGroup(const Followers& followers, std::vector<v1::Shard> ranges,
-                       const v1::Order::Start& start, Shard::State state, Shard::Context context)
+ShardGroup::ShardGroup(const Followers& followers, std::vector<v1::Shard> ranges, Shard& own)
     : followers_(followers),
       ranges_(std::move(ranges)),
-      own_(start, ranges_.front(), std::move(state), std::move(context)),
-      squares_(ranges_.size()) {
-  for (const v1::Shard& range : ranges_) {
-    block_counts_.push_back(BlockCount(SegmentsOf(start.job().optimizer(), start.graph(), range)));
-    const Buckets buckets = Buckets().Part(range.index(), range.count());
-    square_counts_.push_back(block_counts_.back() +
-                             (start.graph().tables().empty() ? 0 : buckets.end - buckets.begin));
-  }
-}
+      own_(own),
+      holds_all_(own.holds_all()),
+      held_(own.start(), ranges_) {}
 
 void ShardGroup::Order(int shard, const v1::Order& order) {
   if (shard > 0) return followers_.Order(shard, order);
@@ -33,27 +22,20 @@ void ShardGroup::OrderAll(const v1::Order& order) {
   for (int shard = size(); shard-- > 0;) Order(shard, order);
 }
 
-void ShardGroup::OnSquares(int shard, const v1::Report::Squares& squares) {
-  squares_[shard].insert(squares_[shard].end(), squares.sums().begin(), squares.sums().end());
+void ShardGroup::HoldAll() {
+  if (std::exchange(holds_all_, true) || size() > 1 || own_.update_due()) return;
+  // Followers may still lag, and so several shards learn it with their next update.
+  v1::Order order;
+  order.mutable_commit()->set_lasting(true);
+  Order(0, order);
 }
 
-void ShardGroup::SendNorms() {
-  while (std::ranges::equal(squares_, square_counts_, {}, &std::vector<double>::size) &&
-         own_.update_due()) {
-    double sum = 0;
-    for (size_t shard = 0; shard < squares_.size(); ++shard) {
-      for (const double block : std::span(squares_[shard]).first(block_counts_[shard]))
-        sum += block;
-    }
-    for (size_t shard = 0; shard < squares_.size(); ++shard) {
-      for (const double bucket : std::span(squares_[shard]).subspan(block_counts_[shard]))
-        sum += bucket;
-      squares_[shard].clear();
-    }
-    v1::Order order;
-    order.set_norm(std::sqrt(sum));
-    OrderAll(order);
-  }
+void ShardGroup::Commit() {
+  if (!held_.complete()) return;
+  v1::Order order;
+  *order.mutable_commit() = held_.Take(own_.updates_due());
+  order.mutable_commit()->set_lasting(holds_all_);
+  OrderAll(order);
 }
 
 std::optional<HostBuffer> ShardGroup::Gather(std::optional<int> buffer) {

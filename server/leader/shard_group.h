@@ -2,66 +2,23 @@
 
 #include <absl/status/status.h>
 
-#include <map>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "common/tensor/chunks.h"
+#include "server/leader/followers.h"
+#include "server/leader/held_updates.h"
 #include "server/shard/shard.h"
 
 namespace accrual {
-
-// Shard 0's streams from the other shards.
-class Followers {
- public:
-  struct Member {
-    std::shared_ptr<PeerStream> stream;
-    v1::Report::Offer offer;
-    bool started = false;
-  };
-
-  explicit Followers(int shards) : shards_(shards) {}
-
-  int shards() const { return shards_; }
-  bool complete() const { return std::ssize(members_) == shards_ - 1; }
-  std::map<int, Member>& members() { return members_; }
-  const std::map<int, Member>& members() const { return members_; }
-
-  std::optional<int> IndexOf(const PeerStream* stream) const {
-    for (const auto& [index, member] : members_) {
-      if (member.stream.get() == stream) return index;
-    }
-    return std::nullopt;
-  }
-
-  void Order(int index, v1::Order order) const {
-    v1::ServerMessage message;
-    *message.mutable_order() = std::move(order);
-    members_.at(index).stream->Send(std::move(message), {});
-  }
-
-  void Remove(int index, const absl::Status& reason) {
-    if (const auto entry = members_.extract(index)) entry.mapped().stream->Close(reason);
-  }
-
-  void RemoveAll(const absl::Status& reason) {
-    while (!members_.empty()) Remove(members_.begin()->first, reason);
-  }
-
- private:
-  const int shards_;
-  std::map<int, Member> members_;  // By index, from 1.
-};
 
 // All shards, as the leader drives them. Each carries out its orders in turn, so it has a version
 // by the time that it is asked for it. The leader's own does so at once, so the leader reads every
 // shard's position from it.
 class ShardGroup {
  public:
-  // `followers` must outlive it. The other arguments are as Shard takes them, for shard 0.
-  ShardGroup(const Followers& followers, std::vector<v1::Shard> ranges,
-             const v1::Order::Start& start, Shard::State state, Shard::Context context);
+  // The references must outlive it. `own` is shard 0.
+  ShardGroup(const Followers& followers, std::vector<v1::Shard> ranges, Shard& own);
 
   Shard& own() { return own_; }
   const Shard& own() const { return own_; }
@@ -73,9 +30,15 @@ class ShardGroup {
   // The leader's own shard comes last, so that the others work in parallel with it.
   void OrderAll(const v1::Order& order);
 
-  void OnSquares(int shard, const v1::Report::Squares& squares);
-  // Orders the due updates whose squares are all here.
-  void SendNorms();
+  // From now on, no shard applies an update before all shards and their standbys have it.
+  void HoldAll();
+  // Whether every update waits for Commit.
+  bool holds() const { return holds_all_ || own_.parameters().clips(); }
+  absl::Status OnHeld(int shard, const v1::Report::Held& held) {
+    return held_.Add(shard, held, own_.updates_due());
+  }
+  // Has the due updates applied, if every shard holds them.
+  void Commit();
 
   // Returns the whole served weights once they are here; the first call asks for them. Or, once
   // training has stopped, that one of ParameterStore::Buffers.
@@ -85,12 +48,10 @@ class ShardGroup {
  private:
   const Followers& followers_;
   const std::vector<v1::Shard> ranges_;
-  Shard own_;
-  // These four are by shard.
-  std::vector<size_t> block_counts_;
-  std::vector<size_t> square_counts_;  // Those of the blocks, and then of the tables' buckets.
-  std::vector<std::vector<double>> squares_;
-  std::vector<ChunkAssembler> assemblers_;
+  Shard& own_;
+  bool holds_all_;
+  HeldUpdates held_;
+  std::vector<ChunkAssembler> assemblers_;  // By shard.
   HostBuffer gathered_;
 };
 

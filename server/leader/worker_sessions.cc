@@ -26,6 +26,14 @@ namespace {
 constexpr size_t kMaxNameBytes = 200;
 constexpr size_t kMaxReasonBytes = 2000;
 
+// Returns the reason with which to end the stream.
+absl::Status SendBarred(PeerStream& stream) {
+  v1::ServerMessage message;
+  message.set_barred(true);
+  stream.Send(std::move(message), {});
+  return Violation("an audit found that it computes wrong numbers; check its hardware and drivers");
+}
+
 }  // namespace
 
 absl::StatusOr<WorkerId> WorkerSessions::Welcome(const std::shared_ptr<PeerStream>& stream,
@@ -33,8 +41,11 @@ absl::StatusOr<WorkerId> WorkerSessions::Welcome(const std::shared_ptr<PeerStrea
   const WorkerId id = next_id_++;
   context_.workers.Add(id, {.stream = stream,
                             .name = Printable(hello.name().substr(0, kMaxNameBytes)),
-                            .run = hello.run()});
+                            .run = hello.run(),
+                            .process = hello.process(),
+                            .host = hello.host().empty() ? 0 : Checksum(hello.host())});
   RETURN_IF_ERROR(CheckProtocol(hello));
+  if (context_.faults.Bars(hello.process())) return SendBarred(*stream);
   RETURN_IF_ERROR(CheckKind(context_.job, hello));
   RETURN_IF_ERROR(CheckScript(context_.job, hello.script()));
   v1::ServerMessage message;
@@ -210,6 +221,14 @@ void WorkerSessions::Drop(WorkerId id, absl::Status reason) {
   if (rounds_ != nullptr) rounds_->RemoveWorker(id, reason);
   context_.workers.Remove(
       id, reason.ok() ? absl::UnavailableError("a shard lost this worker") : reason);
+}
+
+void WorkerSessions::Bar(const Auditor::Witness& faulty) {
+  std::vector<WorkerId> ids;
+  for (const auto& [id, peer] : context_.workers.peers()) {
+    if (id == faulty.id || (peer.process != 0 && peer.process == faulty.process)) ids.push_back(id);
+  }
+  for (const WorkerId id : ids) Drop(id, SendBarred(*context_.workers.Find(id)->stream));
 }
 
 WorkerTable::Peer* WorkerSessions::FirstWorker() {

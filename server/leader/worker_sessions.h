@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "server/checkpoint/fault_log.h"
 #include "server/event.h"
 #include "server/leader/hang_watch.h"
 #include "server/leader/round_loop.h"
@@ -31,6 +32,7 @@ class WorkerSessions {
     WorkerTable& workers;
     HangWatch& hangs;
     const Followers& followers;
+    const FaultLog& faults;
     double lease_seconds;
     // Its version is the run's. The rest is for Welcome.trained_with.
     v1::Preprocessing preprocessing;
@@ -45,6 +47,8 @@ class WorkerSessions {
   // The worker has opened its stream to that follower. Call it only between Open and Close.
   void OnJoined(int shard, WorkerId id);
   void Drop(WorkerId id, absl::Status reason);
+  // Refuses the worker for good, with any later stream of its process.
+  void Bar(const Auditor::Witness& faulty);
 
   // The worker whose data and platform a new run records, or null until there is one.
   WorkerTable::Peer* FirstWorker();

@@ -26,6 +26,12 @@ Json ToJson(const v1::JobStatus& status) {
                       {"hits", table.hits()},
                       {"misses", table.misses()}});
   }
+  Json standbys = Json::array();
+  for (const v1::JobStatus::Standby& standby : status.standbys()) {
+    standbys.push_back({{"shard", standby.shard()},
+                        {"address", standby.address().empty() ? Json() : Json(standby.address())},
+                        {"ready", standby.ready()}});
+  }
   const Json checkpoint = {{"updates", status.checkpoint().updates()},
                            {"seconds_ago", status.checkpoint().seconds_ago()}};
   return {{"name", status.name()},
@@ -47,7 +53,10 @@ Json ToJson(const v1::JobStatus& status) {
           {"checkpoint_error",
            status.checkpoint_error().empty() ? Json() : Json(status.checkpoint_error())},
           {"workers", workers},
-          {"tables", tables}};
+          {"tables", tables},
+          {"standbys", standbys},
+          {"primary", status.primary().empty() ? Json() : Json(status.primary())},
+          {"audited_rounds", status.audited_rounds()}};
 }
 
 }  // namespace accrual

@@ -1,6 +1,8 @@
 #include "server/output/best_file.h"
 
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
+#include <absl/strings/strip.h>
 
 #include <string>
 #include <utility>
@@ -27,25 +29,36 @@ std::string BestFile::KeptName(uint64_t checksum) {
                       ".safetensors");
 }
 
-BestFile::BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed,
+BestFile::BestFile(Disk& disk, const v1::Graph& graph, const NamedBests& named, uint64_t wanted,
                    std::string_view constants)
-    : disk_(disk),
-      graph_(graph),
-      constants_(constants),
-      written_(checkpointed),
-      begun_(checkpointed) {
-  const std::string kept = KeptName(checkpointed);
-  if (checkpointed != 0 &&
-      (ChecksumOf(disk, kBestModelFile) == checkpointed ||
-       (ChecksumOf(disk, kept) == checkpointed && disk.Rename(kept, kBestModelFile).ok()))) {
-    current_ = checkpointed;
-  }
+    : disk_(disk), graph_(graph), named_(named), constants_(constants) {
   for (const std::string& name :
        disk.List(kCheckpointFolder).value_or(std::vector<std::string>())) {
-    if (name.starts_with(kPrefix) && name.size() == kept.size() - kCheckpointFolder.size() - 1) {
-      disk.Remove(absl::StrCat(kCheckpointFolder, "/", name)).IgnoreError();
+    std::string_view digits = name;
+    if (uint64_t checksum = 0; absl::ConsumePrefix(&digits, kPrefix) &&
+                               absl::ConsumeSuffix(&digits, ".safetensors") &&
+                               absl::SimpleHexAtoi(digits, &checksum)) {
+      kept_.insert(checksum);
     }
   }
+  const uint64_t found = wanted == 0 ? 0 : ChecksumOf(disk, kBestModelFile);
+  if (found == wanted) {
+    current_ = wanted;
+  } else if (ChecksumOf(disk, KeptName(wanted)) == wanted) {
+    MoveAside(found);
+    if (disk.Rename(KeptName(wanted), kBestModelFile).ok()) current_ = wanted;
+    kept_.erase(wanted);
+  }
+  RemoveUnnamed();
+}
+
+bool BestFile::MoveAside(uint64_t checksum) {
+  if (checksum == 0 || !named_.NamesFile(checksum) ||
+      !disk_.Rename(kBestModelFile, KeptName(checksum)).ok()) {
+    return false;
+  }
+  kept_.insert(checksum);
+  return true;
 }
 
 absl::Status BestFile::Replace(HostBuffer weights) {
@@ -55,32 +68,20 @@ absl::Status BestFile::Replace(HostBuffer weights) {
 
 absl::Status BestFile::Flush() {
   if (!unsaved_) return absl::OkStatus();
-  const bool keeps = current_ != 0 && (current_ == written_ || current_ == begun_) &&
-                     disk_.Rename(kBestModelFile, KeptName(current_)).ok();
+  const bool keeps = MoveAside(current_);
   absl::Status status = SaveWeights(disk_, kBestModelFile, graph_, unsaved_, constants_);
   if (!status.ok()) {
     if (keeps) disk_.Rename(KeptName(current_), kBestModelFile).IgnoreError();
     return status;
   }
-  if (keeps) kept_.insert(current_);
   unsaved_ = {};
   current_ = ChecksumOf(disk_, kBestModelFile);
   return status;
 }
 
-void BestFile::OnCheckpointBegun() {
-  begun_ = checksum();
-  RemoveUnnamed();
-}
-
-void BestFile::OnCheckpointWritten() {
-  written_ = begun_;
-  RemoveUnnamed();
-}
-
 void BestFile::RemoveUnnamed() {
   std::erase_if(kept_, [&](uint64_t checksum) {
-    return checksum != written_ && checksum != begun_ && disk_.Remove(KeptName(checksum)).ok();
+    return !named_.NamesFile(checksum) && disk_.Remove(KeptName(checksum)).ok();
   });
 }
 

@@ -8,20 +8,19 @@
 #include "common/base/disk.h"
 #include "common/tensor/host_buffer.h"
 #include "proto/graph.pb.h"
+#include "server/output/named_bests.h"
 
 namespace accrual {
 
-// best.safetensors, which rolls back with the job: one that a checkpoint names is kept beside the
-// checkpoints until a newer checkpoint names its successor. Files are known by their checksums,
-// where 0 is none.
+// best.safetensors, which rolls back with the job: one that is still named when it gets a successor
+// is kept beside the checkpoints. Files are known by their checksums, where 0 is none.
 class BestFile {
  public:
   // Where the file with that checksum is kept once it has a successor.
   static std::string KeptName(uint64_t checksum);
 
-  // Returns to the file that the resumed checkpoint names, if that is still there. The references
-  // must outlive it.
-  BestFile(Disk& disk, const v1::Graph& graph, uint64_t checkpointed,
+  // Returns to the `wanted` file, if that is still there. The references must outlive it.
+  BestFile(Disk& disk, const v1::Graph& graph, const NamedBests& named, uint64_t wanted,
            std::string_view constants = {});
 
   // 0 while the best weights are not on the disk.
@@ -31,19 +30,16 @@ class BestFile {
   absl::Status Replace(HostBuffer weights);
   absl::Status Flush();
 
-  void OnCheckpointBegun();
-  void OnCheckpointWritten();
+  void RemoveUnnamed();
 
  private:
-  void RemoveUnnamed();
+  bool MoveAside(uint64_t checksum);
 
   Disk& disk_;
   const v1::Graph& graph_;
+  const NamedBests& named_;
   const std::string_view constants_;
   uint64_t current_ = 0;
-  // As the newest checkpoint names it, and the one that is being written.
-  uint64_t written_;
-  uint64_t begun_;
   std::set<uint64_t> kept_;
   HostBuffer unsaved_;
 };

@@ -14,13 +14,13 @@ std::string BestTables::AsideName(int64_t version) {
   return absl::StrCat(kCheckpointFolder, "/best-", version);
 }
 
-BestTables::BestTables(Disk& disk, const v1::Graph& graph, std::optional<int64_t> checkpointed)
-    : disk_(disk), graph_(graph), written_(checkpointed), begun_(checkpointed) {
+BestTables::BestTables(Disk& disk, const v1::Graph& graph, const NamedBests& named,
+                       std::optional<int64_t> wanted)
+    : disk_(disk), graph_(graph), named_(named) {
   if (!HasTableFiles(graph)) return;
   current_ = UpdateOfTables(disk_, kBestModelFile);
-  current_is_best_ = current_ == checkpointed;
-  if (checkpointed && !current_is_best_ && UpdateOfTables(disk_, AsideName(*checkpointed)))
-    Replace(*checkpointed).IgnoreError();  // Holds then says that they are missing.
+  if (wanted && current_ != wanted && UpdateOfTables(disk_, AsideName(*wanted)))
+    Replace(*wanted).IgnoreError();  // Holds then says that they are missing.
   for (const std::string& name :
        disk.List(kCheckpointFolder).value_or(std::vector<std::string>())) {
     const std::vector<std::string_view> words = absl::StrSplit(name, absl::ByAnyChar("-/"));
@@ -49,26 +49,14 @@ absl::Status BestTables::Replace(int64_t version) {
   current_.reset();
   RETURN_IF_ERROR(disk_.Rename(TablesFolderOf(AsideName(version)), folder));
   current_ = version;
-  current_is_best_ = true;
   aside_.erase(version);
   RemoveUnnamed();
   return absl::OkStatus();
 }
 
-void BestTables::OnCheckpointBegun() {
-  begun_ = current_is_best_ ? current_ : std::nullopt;
-  RemoveUnnamed();
-}
-
-void BestTables::OnCheckpointWritten() {
-  written_ = begun_;
-  RemoveUnnamed();
-}
-
 void BestTables::RemoveUnnamed() {
   std::erase_if(aside_, [&](int64_t version) {
-    return version != written_ && version != begun_ &&
-           ClearTables(disk_, graph_, AsideName(version)).ok();
+    return !named_.NamesTables(version) && ClearTables(disk_, graph_, AsideName(version)).ok();
   });
 }
 

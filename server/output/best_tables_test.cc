@@ -30,34 +30,44 @@ class BestTablesTest : public testing::Test {
     return ValueOf(ReadTables(disk_, graph_, kBestModelFile, {})).at(0).values.data()[0];
   }
 
+  bool HoldsAfterRollback(int version) {
+    record_.mutable_best();
+    record_.set_best_version(version);
+    return BestTables(disk_, graph_, NamedBests(record_, true), version).Holds(version);
+  }
+
+  v1::Record record_;
+  NamedBests named_{record_, /*checkpointed=*/true};
   MemoryDisk disk_;
   v1::Graph graph_;
 };
 
 TEST_F(BestTablesTest, ARollbackReturnsToThoseThatTheCheckpointNames) {
-  BestTables best(disk_, graph_, std::nullopt);
+  BestTables best(disk_, graph_, named_, std::nullopt);
   Replace(best, 1);
-  best.OnCheckpointBegun();
-  best.OnCheckpointWritten();
+  named_.OnCheckpointBegun({.version = 1});
+  named_.OnCheckpointWritten();
+  best.RemoveUnnamed();
   Replace(best, 2);
   Replace(best, 3);
   Write(4);
   EXPECT_EQ(Best(), 3);
-  EXPECT_TRUE(BestTables(disk_, graph_, 1).Holds(1));
+  EXPECT_TRUE(HoldsAfterRollback(1));
   EXPECT_EQ(Best(), 1);
   EXPECT_THAT(disk_.files, testing::SizeIs(2)) << "an index and a file";
 }
 
 TEST_F(BestTablesTest, TheyGoOnceACheckpointNamesOthers) {
-  BestTables best(disk_, graph_, std::nullopt);
+  BestTables best(disk_, graph_, named_, std::nullopt);
   for (const int version : {1, 2}) {
     Replace(best, version);
-    best.OnCheckpointBegun();
+    named_.OnCheckpointBegun({.version = version});
     EXPECT_THAT(disk_.files, testing::SizeIs(2 * version));
-    best.OnCheckpointWritten();
+    named_.OnCheckpointWritten();
+    best.RemoveUnnamed();
   }
   EXPECT_THAT(disk_.files, testing::SizeIs(2));
-  EXPECT_FALSE(BestTables(disk_, graph_, 1).Holds(1));
+  EXPECT_FALSE(HoldsAfterRollback(1));
 }
 
 }  // namespace

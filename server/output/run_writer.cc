@@ -40,7 +40,7 @@ void AppendMetrics(const v1::Score& score, std::string_view except, std::string&
 
 RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants,
                      const Plan& plan, const v1::Position& position, v1::Record record,
-                     const Watchers& watchers)
+                     bool checkpointed, const Watchers& watchers)
     : disk_(runtime.disk),
       clock_(runtime.clock),
       graph_(WithTableTensors(graph)),
@@ -50,9 +50,9 @@ RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string
       record_(std::move(record)),
       on_progress_(watchers.on_progress),
       metrics_log_(disk_, position.version(), record_, watchers.on_lines),
-      best_file_(disk_, graph_, record_.best_checksum(), constants),
-      best_tables_(disk_, graph_,
-                   record_.has_best() ? std::optional(record_.best_version()) : std::nullopt),
+      named_bests_(record_, checkpointed),
+      best_file_(disk_, graph_, named_bests_, record_.best_checksum(), constants),
+      best_tables_(disk_, graph_, named_bests_, BestId::Of(record_).version),
       created_at_(clock_()),
       fraction_before_(Fraction()),
       at_last_line_(position) {
@@ -64,15 +64,33 @@ RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string
   }
 }
 
-v1::Record RunWriter::RecordForCheckpoint() {
-  best_file_.Flush().IgnoreError();  // There may be space again. End reports it if not.
-  best_file_.OnCheckpointBegun();
-  best_tables_.OnCheckpointBegun();
+v1::Record RunWriter::RecordNow(bool with_preprocessing) {
+  v1::Preprocessing* left_out = with_preprocessing ? nullptr : record_.release_preprocessing();
   v1::Record copy = record_;
+  if (left_out != nullptr) record_.set_allocated_preprocessing(left_out);
   copy.set_best_checksum(best_file_.checksum());
   copy.set_training_seconds(TrainingSeconds());
   copy.set_seconds(Seconds());
   return copy;
+}
+
+v1::Record RunWriter::RecordForCheckpoint() {
+  best_file_.Flush().IgnoreError();  // There may be space again. End reports it if not.
+  v1::Record copy = RecordNow();
+  named_bests_.OnCheckpointBegun(BestId::Of(copy));
+  RemoveUnnamedBests();
+  return copy;
+}
+
+v1::Record RunWriter::RecordForStandby(bool with_preprocessing) {
+  v1::Record copy = RecordNow(with_preprocessing);
+  named_bests_.OnSentToStandby(BestId::Of(copy));
+  return copy;
+}
+
+void RunWriter::RemoveUnnamedBests() {
+  best_file_.RemoveUnnamed();
+  best_tables_.RemoveUnnamed();
 }
 
 double RunWriter::ExamplesPerSecond() const {
@@ -117,8 +135,8 @@ void RunWriter::WorkerLeft(const Worker& worker, const absl::Status& reason) {
 }
 
 void RunWriter::Checkpointed(int64_t version) {
-  best_file_.OnCheckpointWritten();
-  best_tables_.OnCheckpointWritten();
+  named_bests_.OnCheckpointWritten();
+  RemoveUnnamedBests();
   Append("checkpoint", {{"version", version}});
 }
 
@@ -246,6 +264,10 @@ absl::Status RunWriter::End(absl::Status outcome, const std::vector<HostBuffer>&
     if (open != record_.open_epochs().end()) *record_.mutable_train() = open->second;
   }
   absl::Status written = best_file_.Flush();
+  if (outcome.ok()) {
+    named_bests_.OnFinished();
+    RemoveUnnamedBests();
+  }
   if (outcome.ok()) written.Update(SaveModels(models));
   const auto with_remedy = [&] {
     if (!outcome.ok() || written.ok()) return outcome;

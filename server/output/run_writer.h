@@ -35,14 +35,19 @@ class RunWriter {
     double examples_per_second = 0;
   };
 
-  // The references must outlive the writer, which sees `position` change.
+  // The references must outlive the writer, which sees `position` change. `checkpointed` is as in
+  // NamedBests.
   RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string_view constants,
-            const Plan& plan, const v1::Position& position, v1::Record record,
+            const Plan& plan, const v1::Position& position, v1::Record record, bool checkpointed,
             const Watchers& watchers);
 
   v1::Record& record() { return record_; }
   const v1::Record& record() const { return record_; }
+  // Copies that are up to date, to go on from.
+  v1::Record RecordNow(bool with_preprocessing = true);
   v1::Record RecordForCheckpoint();
+  v1::Record RecordForStandby(bool with_preprocessing);
+  const NamedBests& named_bests() const { return named_bests_; }
   double ExamplesPerSecond() const;
 
   // `cause` is why it goes on from a checkpoint, if it does.
@@ -75,6 +80,7 @@ class RunWriter {
   double TrainingSeconds() const;
   void Append(std::string_view event, const Json& fields);
   void AppendProgress();
+  void RemoveUnnamedBests();
   double Fraction() const;
   void ReportProgress();
   std::string EndEpoch();
@@ -90,6 +96,7 @@ class RunWriter {
   v1::Record record_;
   const std::function<void(const Progress&)> on_progress_;
   MetricsLog metrics_log_;
+  NamedBests named_bests_;
   BestFile best_file_;
   BestTables best_tables_;
 

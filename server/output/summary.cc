@@ -75,6 +75,8 @@ Json Summary(const v1::Job& job, const v1::Graph& graph, const v1::Position& pos
       {"device_evictions", memory.evictions()},
       {"device_bytes_uploaded", memory.bytes_uploaded()},
       {"device_bytes_downloaded", memory.bytes_downloaded()},
+      {"audited_rounds", record.audited_rounds()},
+      {"faulty_workers", record.faulty_workers()},
       {"exact", reasons.empty()},
       {"inexact_reasons", reasons}});
   return summary;

@@ -25,7 +25,12 @@ EventLoop::EventLoop(Disk& disk, BlockingQueue<Event>& events, size_t table_memo
                [start = steady_clock::now()] {
                  return std::chrono::duration<double>(steady_clock::now() - start).count();
                },
-               [this](Runtime::Task task) { tasks_.Push(std::move(task)); }, table_memory},
+               [this](Runtime::Task task) { tasks_.Push(std::move(task)); }, table_memory,
+               [this](double seconds, Runtime::Task task) {
+                 timer_.After(seconds, [this, task = std::move(task)] {
+                   if (std::optional<Event> event = task()) events_.Push(*std::move(event));
+                 });
+               }},
       background_([this] {
         while (const Runtime::Task task = tasks_.Pop().value_or(nullptr)) {
           if (std::optional<Event> event = task()) events_.Push(*std::move(event));
@@ -49,6 +54,20 @@ void EventLoop::Follow(Redialer redialer) {
       });
 }
 
+std::vector<Event> EventLoop::StopFollowing() {
+  leader_connection_ = {};
+  std::vector<Event> others;
+  while (std::optional<Event> event = events_.PopUntil(steady_clock::now())) {
+    interrupted_ |= std::holds_alternative<event::Interrupt>(*event);
+    if (!std::holds_alternative<event::LeaderConnected>(*event) &&
+        !std::holds_alternative<event::Ordered>(*event) &&
+        !std::holds_alternative<event::LeaderLost>(*event)) {
+      others.push_back(*std::move(event));
+    }
+  }
+  return others;
+}
+
 void EventLoop::KeepConnected(Redialer& redialer, const std::stop_token& stop) {
   const auto room = std::make_shared<std::counting_semaphore<>>(kRowBlocksInQueue);
   while (true) {
@@ -61,11 +80,11 @@ void EventLoop::KeepConnected(Redialer& redialer, const std::stop_token& stop) {
     const std::stop_callback cancel(stop, [&] { leader->Cancel(); });
     events_.Push(event::LeaderConnected{leader});
     bool accepted = false;
-    for (v1::ServerMessage message; leader->Receive(message); message.Clear()) {
-      accepted = true;
-      if (!message.has_order()) continue;
-      event::Ordered ordered{std::move(*message.mutable_order())};
-      if (ordered.order.has_row_block()) {
+    StandbyWatch watch(redialer, *leader);
+    for (v1::ServerMessage message; leader->Receive(message); message = {}) {
+      message.has_leaders() ? watch.OnLeaders(message.leaders()) : void(accepted = true);
+      event::Ordered ordered{std::move(message)};
+      if (ordered.message.order().has_row_block()) {
         room->acquire();
         ordered.receipt = {nullptr, [room](void*) { room->release(); }};
       }

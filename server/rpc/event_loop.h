@@ -7,13 +7,15 @@
 #include <thread>
 
 #include "common/base/blocking_queue.h"
-#include "common/net/grpc_client.h"
+#include "common/net/redialer.h"
 #include "server/event.h"
 #include "server/rpc/grpc_server.h"
+#include "server/rpc/timer_thread.h"
 
 namespace accrual {
 
-// Runs a state machine with a real clock, threads and port, and a follower's connection to shard 0.
+// Runs a state machine with a real clock, threads and port, and a follower's connection to shard 0
+// or a standby's to its primary.
 class EventLoop {
  public:
   // Both must outlive the loop. Anyone may push an event::Interrupt.
@@ -25,8 +27,10 @@ class EventLoop {
 
   // Returns the port.
   absl::StatusOr<int> Listen(const ListenOptions& options);
-  // Keeps a stream to shard 0.
+  // Keeps a stream to that server.
   void Follow(Redialer redialer);
+  // Ends that, and drops its events. Returns the others that were waiting.
+  std::vector<Event> StopFollowing();
 
   // Runs until the state machine has an outcome, and returns that.
   absl::Status Run(StateMachine& machine);
@@ -41,6 +45,7 @@ class EventLoop {
   BlockingQueue<Runtime::Task> tasks_;  // An empty one is the last.
   const Runtime runtime_;
   std::jthread background_;
+  TimerThread timer_;
   std::unique_ptr<GrpcServer> server_;
   std::jthread leader_connection_;
   bool interrupted_ = false;  // A job that is all but done still finishes.

@@ -25,7 +25,7 @@ class GrpcServerImpl : public GrpcServer, public RawService {
  public:
   GrpcServerImpl(const ListenOptions& options, BlockingQueue<Event>& events)
       : streams_{options.hello_seconds, options.share_memory},
-        page_url_(options.page_url),
+        complete_status_(options.complete_status),
         handshakes_(options.credentials),
         events_(events) {}
 
@@ -73,19 +73,20 @@ class GrpcServerImpl : public GrpcServer, public RawService {
       reactor->Finish(ToGrpc(fault));
       return reactor;
     }
-    events_.Push(event::Asked::Then([reactor, response, url = page_url_](v1::JobStatus answer) {
-      answer.set_monitor(url);
-      *response = Serialize(answer);
-      reactor->Finish(answer.state().empty()
-                          ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "it is shutting down")
-                          : grpc::Status::OK);
-    }));
+    events_.Push(
+        event::Asked::Then([reactor, response, complete = complete_status_](v1::JobStatus answer) {
+          if (complete && !answer.state().empty()) complete(answer);
+          *response = Serialize(answer);
+          reactor->Finish(answer.state().empty()
+                              ? grpc::Status(grpc::StatusCode::UNAVAILABLE, "it is shutting down")
+                              : grpc::Status::OK);
+        }));
     return reactor;
   }
 
  private:
   const StreamOptions streams_;
-  const std::string page_url_;
+  const std::function<void(v1::JobStatus&)> complete_status_;
   HandshakeLog handshakes_;
   BlockingQueue<Event>& events_;
   int port_ = 0;

@@ -20,7 +20,8 @@ struct ListenOptions {
   int max_connections = kDefaultMaxConnections;
   bool share_memory = true;
   double hello_seconds = kGreetingSeconds;
-  std::string page_url = {};  // For those who may ask for the status.
+  // Adds what no state machine knows, on the thread that runs those.
+  std::function<void(v1::JobStatus&)> complete_status = {};
 };
 
 // The gRPC side of the server: turns streams and status requests into events.

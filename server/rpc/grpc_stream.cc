@@ -67,6 +67,11 @@ class Stream : public StreamReactor, public PeerStream {
     return shared_memory_.Lend(values);
   }
 
+  void SendHeartbeats(double seconds) override {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(heartbeat_seconds_, seconds) != seconds) BeatLaterLocked();
+  }
+
   void Close(const absl::Status& reason) override {
     const std::lock_guard lock(mutex_);
     CloseLocked(reason);
@@ -83,6 +88,22 @@ class Stream : public StreamReactor, public PeerStream {
 
     bool has_weights() const { return static_cast<bool>(weights.values); }
   };
+
+  // In place of any beat that was to come.
+  void BeatLaterLocked() {
+    if (closing_) return;
+    const std::chrono::duration<double> interval(heartbeat_seconds_);
+    heartbeat_alarm_.emplace().Set(
+        std::chrono::system_clock::now() + std::chrono::round<std::chrono::milliseconds>(interval),
+        [weak = std::weak_ptr(self_)](bool rang) {
+          const std::shared_ptr<Stream> stream = rang ? weak.lock() : nullptr;
+          if (!stream) return;
+          const std::lock_guard lock(stream->mutex_);
+          if (!stream->closing_ && stream->outbox_.empty()) stream->outbox_.emplace_back();
+          stream->PumpLocked();
+          stream->BeatLaterLocked();
+        });
+  }
 
   void ReadNext() {
     const std::lock_guard lock(mutex_);
@@ -287,6 +308,8 @@ class Stream : public StreamReactor, public PeerStream {
   std::mutex mutex_;  // Guards the rest.
   std::optional<BufferPool> staging_;
   int backlog_ = 0;
+  double heartbeat_seconds_ = 0;
+  std::optional<grpc::Alarm> heartbeat_alarm_;
   std::deque<Outgoing> outbox_;
   ChunkCutter cutter_;
   std::optional<v1::ServerMessage> writing_;

@@ -240,6 +240,23 @@ std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   return grants;
 }
 
+Grant Scheduler::Repeat(Grant done, std::span<const WorkerId> candidates, double now) {
+  done.worker = std::ranges::min(candidates, {}, [&](WorkerId id) {
+    const Worker& worker = workers_.at(id);
+    const int turns = (worker.load + done.count + worker.lanes - 1) / worker.lanes;
+    return turns * PaceOf(worker);
+  });
+  done.granted_at = now;
+  done.superseded = true;
+  done.seeks = plan_.stream();
+  return Register(done);
+}
+
+void Scheduler::MarkLate(int64_t lease) {
+  Grant& grant = grants_.at(lease);
+  if (!std::exchange(grant.late, true)) ++workers_.at(grant.worker).late;
+}
+
 void Scheduler::SkipTo(int64_t round) {
   for (Unit& unit : slots_) unit.round = round;
   slots_on_round_ = {{round, plan_.slots()}};
@@ -369,11 +386,15 @@ Grant Scheduler::Lease(Grant grant) {
         plan_.stream() && grant.kind == v1::Lease::TRAIN && unit.last_holder != grant.worker;
     unit.last_holder = grant.worker;
   }
+  if (grant.kind == v1::Lease::TRAIN) ++training_leases_;
+  grant.round = UnitsOf(grant).front().round;
+  return Register(grant);
+}
+
+Grant Scheduler::Register(Grant grant) {
   Worker& worker = workers_.at(grant.worker);
   worker.load += grant.count;
-  if (grant.kind == v1::Lease::TRAIN) ++training_leases_;
   grant.id = next_id_++;
-  grant.round = UnitsOf(grant).front().round;
   grant.turns = (worker.load + worker.lanes - 1) / worker.lanes;
   std::optional<double> pace = best_pace_ ? PaceOf(worker) : latest_sample_;
   // Training says nothing of the time that these take.

@@ -91,6 +91,11 @@ class Scheduler {
   std::vector<Grant> Dispatch(int64_t version, double now);
   // Leases overdue work out again, to idle workers. The first answer counts.
   std::vector<Grant> RepeatOverdue(int64_t version, double now);
+  // For an audit: leases work that is done to whichever of the candidates would finish it first.
+  // The grant counts as superseded from the start.
+  Grant Repeat(Grant done, std::span<const WorkerId> candidates, double now);
+  // Of such a grant: its worker gets no more work until it has answered.
+  void MarkLate(int64_t lease);
   // `lookahead` is the worker's, as in Ready.
   v1::Lease Describe(const Grant& grant, int lookahead = 0) const;
   // For the end of a stream's epoch. Requires that all slots are on one round, and none is leased.
@@ -106,6 +111,7 @@ class Scheduler {
   bool Retry(int64_t lease, int tries);
 
   bool HasWorker(WorkerId worker) const { return workers_.contains(worker); }
+  bool IsLate(WorkerId worker) const { return workers_.at(worker).late > 0; }
   int workers() const { return static_cast<int>(workers_.size()); }
   // The slots and slices that the worker holds.
   int LoadOf(WorkerId worker) const { return workers_.at(worker).load; }
@@ -164,6 +170,7 @@ class Scheduler {
   void FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t version, double now,
                      std::vector<Grant>& grants);
   Grant Lease(Grant grant);
+  Grant Register(Grant grant);
   Grant Release(int64_t lease);
   void Supersede(const Grant& done, double now);
   void Advance(const Grant& done);

@@ -6,15 +6,6 @@
 
 namespace accrual {
 
-const float* Contribution::SumBlock(size_t begin, size_t size, float* sum) const {
-  const float* so_far = values.data() + begin;
-  for (const HostBuffer& addend : addends) {
-    AddFloats(so_far, 1, addend.data() + begin, sum, size);
-    so_far = sum;
-  }
-  return so_far;
-}
-
 void Aggregator::Add(Contribution contribution) {
   std::vector<double>& weights = contribution.weights;
   for (int i = static_cast<int>(weights.size()); i < contribution.count; ++i) {
@@ -133,6 +124,21 @@ void Aggregator::AddEarly(const v1::Slots& slots, const HostBuffer& values, size
 void Aggregator::RestartEarlySum() {
   DropEarlySum();
   partials_.clear();
+}
+
+void Aggregator::FinishSums() {
+  for (Contribution& gradient : due_) {
+    AddUp(gradient, 0, gradient.values.size(), gradient.values.data());
+    gradient.addends.clear();
+  }
+}
+
+void Aggregator::Clear() {
+  round_.reset();
+  partials_.clear();
+  early_ = {};
+  waiting_.clear();
+  due_.clear();
 }
 
 void Aggregator::AdvanceEarlySum(int slots, size_t size) {

@@ -14,37 +14,12 @@
 #include "common/tensor/rows.h"
 #include "common/tensor/sum_tree.h"
 #include "server/schedule/plan.h"
+#include "server/shard/contribution.h"
 
 namespace accrual {
 
 // What one thread takes of a buffer at a time.
 inline constexpr size_t kPieceElements = size_t{1} << 16;
-
-// A shard's part of the sum of the shares of the slots [first, first + count) in a round.
-struct Contribution {
-  int64_t round = 0;
-  int first = 0;
-  int count = 1;
-  int64_t version = 0;  // Of the weights that it was computed from.
-  HostBuffer values;    // The aggregator may overwrite them.
-  // The parameters that none of these slots used, by index. As in PyTorch, an update skips them.
-  std::set<int> unused = {};
-  // The frozen parameters that any of them wrote to, which then move as running statistics do.
-  std::set<int> written = {};
-  // By slot: the terms that its loss is a mean of. Empty if those are its rows.
-  std::vector<double> weights = {};
-  // The last steps up the sum tree, which are still to be added to `values`, in turn.
-  std::vector<HostBuffer> addends = {};
-  // These four are as in Trailer.
-  std::vector<v1::Rates> rates = {};
-  bool overflow = false;
-  std::vector<v1::Cursor> cursors = {};
-  int64_t rows = 0;
-  RowSet tables = {};  // The gradients of the shard's rows.
-
-  // Returns the block at `begin` with its addends. Unless there are none, it writes that to `sum`.
-  const float* SumBlock(size_t begin, size_t size, float* sum) const;
-};
 
 // Turns contributions into the gradients of updates, by the job's update rule. Each contribution
 // must come once, and in one order on all shards.
@@ -62,6 +37,10 @@ class Aggregator {
   void AddEarly(const v1::Slots& slots, const HostBuffer& values, size_t begin);
   // For when a push breaks off. Releases the buffers given to AddEarly, which may be given again.
   void RestartEarlySum();
+  // Makes the additions that the due updates would have made in their own pass.
+  void FinishSums();
+  // Discards all that was added.
+  void Clear();
 
   // The gradients of the updates that are due, in order.
   std::deque<Contribution>& due() { return due_; }

@@ -5,7 +5,6 @@
 #include <span>
 
 #include "common/base/status.h"
-#include "common/net/row_messages.h"
 #include "common/tensor/chunks.h"
 #include "common/tensor/graph.h"
 #include "kernels/cpu/vector_math.h"
@@ -15,8 +14,6 @@ namespace accrual {
 namespace {
 
 constexpr size_t kSquaresInReport = size_t{1} << 18;  // 2 MiB.
-// Of one worker. They would bring it 8 GiB of rows.
-constexpr int kMaxWaitingPulls = 4096;
 
 }  // namespace
 
@@ -35,17 +32,22 @@ absl::Status Shard::State::Load(Checkpoint checkpoint) {
   return absl::OkStatus();
 }
 
-Shard::Shard(v1::Order::Start start, v1::Shard range, State state, Context context)
-    : start_(std::move(start)),
+Shard::Shard(v1::Order::Start start, v1::Shard range, State state, const Runtime& runtime)
+    : job_(start.job()),
+      start_(std::move(start)),
       range_(std::move(range)),
-      context_(std::move(context)),
-      plan_(start_.job(), start_.rows()),
+      runtime_(runtime),
+      plan_(job_, start_.rows()),
       threads_(ThreadsFor(range_)),
       aggregator_(plan_, start_.graph().parameters_size(), threads_),
       parameters_(plan_, start_.graph(), range_, start_.position(), std::move(state.buffers),
                   threads_),
       tables_(std::move(state.tables)),
-      saver_(*tables_, context_.store.runtime(), std::move(state.row_files)) {
+      saver_(*tables_, runtime, std::move(state.row_files)),
+      pulls_(*tables_),
+      made_in_(start_.has_memory() ? start_.memory().made_in() : start_.incarnation()),
+      commit_(start_.memory().commit()),
+      holds_all_(start_.hold()) {
   saver_.on_written = [this] { AnswerPulls(); };
 }
 
@@ -53,7 +55,7 @@ void Shard::StagePart(const event::Partial& partial) {
   // Slot 0 takes part in every round.
   if (partial.slots.round() != position().rounds(0) || update_due() ||
       partial.values.size() != parameters_.current().weights.size() ||
-      !context_.workers.IdOf(partial.stream.get())) {
+      !context_.workers->IdOf(partial.stream.get())) {
     return;
   }
   aggregator_.AddEarly(partial.slots, partial.values, partial.begin);
@@ -81,37 +83,14 @@ absl::Status Shard::Stage(WorkerId worker, event::Received& received) {
 }
 
 absl::Status Shard::Pull(WorkerId worker, v1::Pull pull) {
-  RETURN_IF_ERROR(tables_->Check(pull));
-  if (std::ranges::count(pulls_, worker, [](const auto& entry) { return entry.first; }) >=
-      kMaxWaitingPulls) {
-    return Violation("too many of its pulls are waiting");
-  }
-  pulls_.emplace_back(worker, std::move(pull));
+  RETURN_IF_ERROR(pulls_.Add(worker, std::move(pull)));
   AnswerPulls();
   return absl::OkStatus();
 }
 
-// A pull can overtake the leader's order for its version. One for an older version gets the current
-// rows: under ASP they are only fresher, and under BSP another worker has answered that lease, so
-// the result is discarded.
 void Shard::AnswerPulls() {
-  if (diverged_ || saver_.behind()) return;
-  std::erase_if(pulls_, [&](const auto& entry) {
-    const auto& [worker, pull] = entry;
-    const WorkerTable::Peer* peer = context_.workers.Find(worker);
-    if (peer == nullptr) return true;
-    if (pull.version() % kUncompressed > position().version()) return false;
-    v1::ServerMessage message;
-    message.mutable_pulled()->set_id(pull.id());
-    const HostBuffer values = tables_->Read(pull);
-    if (std::optional<v1::Loan> loan = peer->stream->Lend(values)) {
-      *message.mutable_pulled()->mutable_loan() = *std::move(loan);
-    } else {
-      message.mutable_pulled()->set_values(CordOf(values));
-    }
-    peer->stream->Send(std::move(message), {});
-    return true;
-  });
+  if (diverged_ || saver_.behind() || pulls_.empty()) return;
+  pulls_.Answer(position().version(), *context_.workers);
 }
 
 // Returns whether the result is finite.
@@ -139,10 +118,8 @@ absl::Status Shard::Execute(const v1::Order& order) {
       break;
     case v1::Order::kSettle:
       return Settle(order.settle());
-    case v1::Order::kNorm:
-      if (!update_due()) return OrderDoesNotFit();
-      Update(order.norm());
-      break;
+    case v1::Order::kCommit:
+      return Commit(order.commit());
     case v1::Order::kPin:
       parameters_.Pin(order.pin());
       tables_->Pin(order.pin());
@@ -162,7 +139,7 @@ absl::Status Shard::Execute(const v1::Order& order) {
       Save();
       break;
     case v1::Order::kPrune:
-      context_.store.Prune(order.prune(), saver_.files());
+      context_.store->Prune(order.prune(), saver_.files());
       break;
     case v1::Order::kCountRows: {
       v1::Report report;
@@ -205,7 +182,7 @@ absl::Status Shard::ReportRows(const v1::Order::ReadRows& wanted) const {
 }
 
 void Shard::Serve(const v1::Order::Serve& serve) {
-  WorkerTable::Peer* peer = context_.workers.Find(serve.worker());
+  WorkerTable::Peer* peer = context_.workers->Find(serve.worker());
   if (peer == nullptr) return;
   const Codec codec =
       serve.uncompressed() ? Codec() : PullCodec(start_.job().training(), serve.whole());
@@ -215,42 +192,89 @@ void Shard::Serve(const v1::Order::Serve& serve) {
 
 absl::Status Shard::Settle(const v1::Order::Settle& settle) {
   auto staged = staged_.extract({settle.worker(), settle.lease()});
-  if (!staged || update_due()) return OrderDoesNotFit();
+  if (!staged || (settle.add() && update_due())) return OrderDoesNotFit();
+  auto& [values, rows] = staged.mapped();
+  if (settle.hash()) {
+    v1::Report report;
+    report.mutable_hashed()->set_lease(settle.lease());
+    report.mutable_hashed()->set_hash(HashContribution(start_.graph(), range_, values, rows));
+    context_.report(std::move(report));
+  }
   if (!settle.add()) {
     aggregator_.RestartEarlySum();
     return absl::OkStatus();
   }
-  aggregator_.Add({.round = settle.round(),
-                   .first = settle.first(),
-                   .count = settle.count(),
-                   .version = settle.version(),
-                   .values = std::move(staged.mapped().first),
-                   .unused = {settle.unused().begin(), settle.unused().end()},
-                   .written = {settle.written().begin(), settle.written().end()},
-                   .weights = {settle.weights().begin(), settle.weights().end()},
-                   .rates = {settle.rates().begin(), settle.rates().end()},
-                   .overflow = settle.overflow(),
-                   .cursors = {settle.cursors().begin(), settle.cursors().end()},
-                   .rows = settle.rows(),
-                   .tables = std::move(staged.mapped().second)});
-  Update(std::nullopt);
+  aggregator_.Add(ContributionOf(settle, std::move(values), std::move(rows)));
+  if (!update_due()) return absl::OkStatus();
+  if (!settle.hold()) {
+    Update({});
+    return absl::OkStatus();
+  }
+  uncopied_ = unreported_ = true;
+  ReportHeld();
   return absl::OkStatus();
 }
 
-// Runs the due updates, up to one that needs a norm other than `norm`.
-void Shard::Update(std::optional<double> norm) {
-  v1::Report report;
+void Shard::Withhold(bool on) {
+  withheld_ = on;
+  ReportHeld();
+}
+
+void Shard::ReportHeld() {
+  if (!unreported_ || withheld_) return;
+  if (std::exchange(uncopied_, false) && copy_ != nullptr) {
+    aggregator_.FinishSums();
+    copy_->OnHeld(aggregator_.due());
+  }
+  if (copy_ != nullptr && copy_->behind()) return;
+  unreported_ = false;
+  for (v1::Report& report : HeldReports()) context_.report(std::move(report));
+}
+
+std::vector<v1::Report> Shard::HeldReports() {
+  std::vector<v1::Report> reports;
+  if (!update_due()) return reports;
+  std::vector<double> squares;
+  for (const Contribution& gradient : aggregator_.due()) {
+    if (!parameters_.clips()) break;
+    std::ranges::copy(parameters_.Squares(gradient), std::back_inserter(squares));
+    std::ranges::copy(tables_->Squares(gradient.tables), std::back_inserter(squares));
+  }
+  std::span<const double> rest = squares;
+  do {
+    const auto part = rest.first(std::min(kSquaresInReport, rest.size()));
+    rest = rest.subspan(part.size());
+    v1::Report::Held& held = *reports.emplace_back().mutable_held();
+    held.mutable_squares()->Assign(part.begin(), part.end());
+    held.set_more(!rest.empty());
+  } while (!rest.empty());
+  return reports;
+}
+
+absl::Status Shard::Commit(const v1::Commit& commit) {
+  if (commit.norms_size() != std::ssize(aggregator_.due())) return OrderDoesNotFit();
+  holds_all_ |= commit.lasting();
+  if (!update_due()) return absl::OkStatus();
+  Update(commit);
+  if (copy_ != nullptr) copy_->OnCommit(commit);
+  return absl::OkStatus();
+}
+
+// Runs all due updates. Those that were not held have no norms.
+void Shard::Update(const v1::Commit& commit) {
+  made_in_ = start_.incarnation();
+  commit_ = commit;
   std::deque<Contribution>& due = aggregator_.due();
-  while (!due.empty() && (norm || !parameters_.clips())) {
-    const absl::Status status = Apply(due.front(), std::exchange(norm, std::nullopt).value_or(0));
+  for (int i = 0; !due.empty(); ++i) {
+    const absl::Status status = Apply(due.front(), commit.norms().empty() ? 0 : commit.norms(i));
     due.pop_front();
     if (status.ok()) continue;
     diverged_ = true;
+    v1::Report report;
     report.set_diverged(status.message());
     return context_.report(std::move(report));
   }
   AnswerPulls();
-  if (!due.empty()) ReportSquares(due.front());
 }
 
 absl::Status Shard::Apply(Contribution& gradient, double norm) {
@@ -268,15 +292,43 @@ absl::Status Shard::Apply(Contribution& gradient, double norm) {
   return absl::OkStatus();
 }
 
-void Shard::ReportSquares(const Contribution& gradient) {
-  v1::Report report;
-  std::vector<double> squares = parameters_.Squares(gradient);
-  std::ranges::copy(tables_->Squares(gradient.tables), std::back_inserter(squares));
-  for (size_t i = 0; i < squares.size(); i += kSquaresInReport) {
-    const auto part = std::span(squares).subspan(i, std::min(kSquaresInReport, squares.size() - i));
-    report.mutable_squares()->mutable_sums()->Assign(part.begin(), part.end());
-    context_.report(report);
-  }
+std::optional<v1::Memory> Shard::memory() const {
+  if (diverged_) return std::nullopt;
+  v1::Memory memory;
+  memory.set_run(start_.run());
+  memory.set_version(position().version());
+  memory.set_made_in(made_in_);
+  *memory.mutable_commit() = commit_;
+  if (update_due()) memory.set_held_version(memory.version() + std::ssize(aggregator_.due()));
+  memory.set_incarnation(start_.incarnation());
+  return memory;
+}
+
+bool Reaches(const v1::Memory& own, const v1::Memory& target) {
+  if (own.run() != target.run()) return false;
+  if (own.version() == target.version()) return own.made_in() == target.made_in();
+  return own.held_version() == target.version() && own.incarnation() == target.made_in() &&
+         own.held_version() - own.version() == target.commit().norms_size();
+}
+
+absl::Status Shard::Resume(const v1::Order::Start& start) {
+  const absl::Status lost = absl::DataLossError("the state in memory is not the job's");
+  const std::optional<v1::Memory> own = memory();
+  if (!own || !Reaches(*own, start.memory())) return lost;
+  pulls_.Clear();
+  staged_.clear();
+  saver_.Abandon();
+  parameters_.Pin(false);
+  tables_->Pin(false);
+  full_ = true;  // Reported by the next update, in the new incarnation.
+  if (own->version() < start.memory().version()) Update(start.memory().commit());
+  if (diverged_) return lost;
+  aggregator_.Clear();
+  start_ = start;
+  holds_all_ = start.hold();
+  withheld_ = uncopied_ = unreported_ = full_ = false;
+  if (copy_ != nullptr) copy_->OnResume(start);
+  return absl::OkStatus();
 }
 
 void Shard::Save() {
@@ -290,9 +342,8 @@ void Shard::Save() {
   saver_.Save(name,
               [this, name, checkpoint = std::move(checkpoint)](const absl::Status& rows) mutable {
                 *checkpoint.manifest.mutable_row_files() = saver_.files();
-                if (rows.ok()) return context_.store.Save(std::move(checkpoint));
-                context_.store.runtime().background(
-                    [saved = event::Saved{name.file(), rows}] { return saved; });
+                if (rows.ok()) return context_.store->Save(std::move(checkpoint));
+                runtime_.background([saved = event::Saved{name.file(), rows}] { return saved; });
               });
 }
 

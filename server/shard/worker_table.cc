@@ -11,6 +11,10 @@
 
 namespace accrual {
 
+double TickGap::Next(double now) {
+  return std::min(now - std::exchange(ticked_at_, now), 4 * kTickSeconds);
+}
+
 WorkerTable::Peer& WorkerTable::Add(WorkerId id, Peer peer) {
   ids_[peer.stream.get()] = id;
   return peers_[id] = std::move(peer);
@@ -41,9 +45,13 @@ std::string WorkerTable::NameOf(WorkerId id) const {
   return absl::StrCat("worker ", id, " (", peers_.at(id).name, ")");
 }
 
+bool WorkerTable::HeardWithin(double seconds) const {
+  return std::ranges::any_of(
+      peers_, [&](const auto& entry) { return entry.second.silent_seconds < seconds; });
+}
+
 std::vector<WorkerId> WorkerTable::Expired(double now, double lease_seconds) {
-  // A longer gap means that this server was suspended, which must not count against the workers.
-  const double passed = std::min(now - std::exchange(ticked_at_, now), 4 * kTickSeconds);
+  const double passed = gap_.Next(now);
   std::vector<WorkerId> expired;
   for (auto& [id, peer] : peers_) {
     peer.silent_seconds = peer.stream->TakeHeard() ? 0 : peer.silent_seconds + passed;

@@ -11,6 +11,16 @@
 
 namespace accrual {
 
+// The time between ticks, as far as it counts against a silent peer. A longer gap means that this
+// server was suspended or busy.
+class TickGap {
+ public:
+  double Next(double now);
+
+ private:
+  double ticked_at_ = 0;
+};
+
 // The workers that have a stream to this shard, and how long each has been silent.
 class WorkerTable {
  public:
@@ -21,6 +31,8 @@ class WorkerTable {
 
     // The rest is for shard 0.
     uint64_t run = 0;
+    uint64_t process = 0;
+    uint64_t host = 0;  // A hash of its name; 0 if it gave none.
     std::optional<v1::Ready> ready = {};
     // Of an external model: as it has described it, and its initial weights once it was asked for
     // them.
@@ -45,13 +57,15 @@ class WorkerTable {
   // As in "worker 3 (host:4711)".
   std::string NameOf(WorkerId id) const;
 
+  // Whether any of them has been heard of within that time.
+  bool HeardWithin(double seconds) const;
   // Call it on every tick. Returns those that have been silent for longer than the lease.
   std::vector<WorkerId> Expired(double now, double lease_seconds);
 
  private:
   std::map<const PeerStream*, WorkerId> ids_;
   std::map<WorkerId, Peer> peers_;
-  double ticked_at_ = 0;
+  TickGap gap_;
 };
 
 // The most versions of the weights that can be on their way to a worker that reads them: each goes

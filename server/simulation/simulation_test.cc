@@ -1,5 +1,5 @@
 // Drives the real servers through seeded schedules of faults. SIMULATION_SEED=N runs one alone,
-// with the servers' log.
+// with the servers' log, or so many from there on as SIMULATION_SCHEDULES says.
 
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_join.h>
@@ -14,6 +14,7 @@
 #include "common/base/testing.h"
 #include "common/tensor/safetensors.h"
 #include "server/checkpoint/store.h"
+#include "server/leader/auditor.h"
 #include "server/output/run_folder.h"
 #include "server/output/table_files.h"
 #include "server/simulation/cluster.h"
@@ -60,10 +61,11 @@ std::map<std::string, std::string> TablesOf(const MemoryDisk& disk) {
 struct Reference {
   explicit Reference(uint64_t seed) : job(seed) {
     World world(seed);
-    Cluster cluster(world, job, 1, false);
+    Cluster cluster(world, job, {});
     cluster.AddWorker();
     EXPECT_TRUE(cluster.RunUntil(kTimeToFinish));
     model = ValueOf(cluster.leader_disk().Read(kModelFile));
+    best = cluster.leader_disk().Read(kBestModelFile).value_or(Bytes());
     tables = TablesOf(cluster.leader_disk());
     EXPECT_EQ(tables.size(), job.graph.tables().empty() ? 0 : job.graph.tables_size() + 1);
     validated = Validated(cluster.leader_disk());
@@ -72,6 +74,7 @@ struct Reference {
 
   ToyJob job;
   Bytes model;
+  Bytes best;
   std::map<std::string, std::string> tables;
   std::vector<int64_t> validated;
 };
@@ -128,24 +131,12 @@ void CheckReports(const Cluster& cluster, const v1::Job& job) {
   CheckLines(cluster, NumbersOf(disk, {"epoch"}, "epoch"), {1, 2});
 }
 
-// Returns the number of incarnations.
-int64_t RunSchedule(int seed, const Reference& reference) {
-  World world(seed);
-  const ToyJob& job = reference.job;
-  const int shards = 1 + world.Below(3);
-  SCOPED_TRACE(absl::StrCat("SIMULATION_SEED=", seed, ": ", shards, " shard(s), ",
-                            absl::StrJoin(job.settings, " ")));
-  Cluster cluster(world, job, shards, /*shared_disk=*/world.Below(2) == 0);
-  for (int i = world.Below(3); i >= 0; --i) cluster.AddWorker();
-  double time = 0;
-  for (int i = world.Below(12); i >= 0; --i) {
-    time += world.Between(0, world.Below(4) == 0 ? 0.01 : 0.3);
-    world.At(time, nullptr, [&] { cluster.InjectFault(); });
-  }
-  world.At(time, nullptr, [&] { cluster.AddWorker(); });  // It joins after the last fault.
-  EXPECT_TRUE(cluster.RunUntil(time + kTimeToFinish)) << "the job does not end";
-  if (testing::Test::HasFailure()) return 0;
+nlohmann::json SummaryOf(const Cluster& cluster) {
+  return nlohmann::json::parse(ValueOf(cluster.leader_disk().Read(kSummaryFile)).view);
+}
 
+void CheckResults(const Cluster& cluster, const Reference& reference) {
+  const ToyJob& job = reference.job;
   const MemoryDisk& disk = cluster.leader_disk();
   const Bytes model = ValueOf(disk.Read(kModelFile));
   if (job.counts) CheckCounts(model.view);
@@ -157,30 +148,137 @@ int64_t RunSchedule(int seed, const Reference& reference) {
     EXPECT_TRUE(TablesOf(disk) == reference.tables) << "the faults changed the tables";
     EXPECT_TRUE(model.view == reference.model.view) << "the faults changed the model";
     CheckLines(cluster, Validated(disk), reference.validated);
+    EXPECT_EQ(SummaryOf(cluster).at("inexact_reasons"), nlohmann::json::array());
   }
   CheckReports(cluster, job.job);
-  return ValueOf(CheckpointStore(disk).ListAll()).rbegin()->id.incarnation;
 }
 
+void CheckBest(const Cluster& cluster, const Reference& reference) {
+  if (cluster.leader_disk_was_full() ||
+      reference.job.job.training().consistency() != v1::Training::BSP)
+    return;
+  EXPECT_TRUE(cluster.leader_disk().Read(kBestModelFile).value_or(Bytes()).view ==
+              reference.best.view)
+      << "the faults changed the best model";
+}
+
+// One job on a cluster that the seed draws.
+struct Schedule {
+  Schedule(int seed, const Reference& reference, bool standbys)
+      : world(seed),
+        layout{
+            .shards = 1 + world.Below(3), .shared_disk = world.Below(2) == 0, .standbys = standbys},
+        trace(__FILE__, __LINE__,
+              absl::StrCat("SIMULATION_SEED=", seed, ": ", layout.shards, " shard(s), ",
+                           absl::StrJoin(reference.job.settings, " "))),
+        cluster(world, reference.job, layout) {
+    for (int i = world.Below(3); i >= 0; --i) cluster.AddWorker();
+  }
+
+  // Calls `inject` up to so many times, and runs the job to its end.
+  bool Run(int most, const std::function<void()>& inject) {
+    double time = 0;
+    for (int i = world.Below(most); i >= 0; --i) {
+      time += world.Between(0, world.Below(4) == 0 ? 0.01 : 0.3);
+      world.At(time, nullptr, inject);
+    }
+    world.At(time, nullptr, [&] { cluster.AddWorker(); });  // It joins after the last fault.
+    EXPECT_TRUE(cluster.RunUntil(time + kTimeToFinish)) << "the job does not end";
+    return !testing::Test::HasFailure();
+  }
+
+  void InjectOnceRedundant() {
+    if (cluster.Redundant()) return cluster.InjectServerFault();
+    world.After(world.Between(0.05, 0.15), nullptr, [this] { InjectOnceRedundant(); });
+  }
+
+  World world;
+  const Cluster::Layout layout;
+  const testing::ScopedTrace trace;
+  Cluster cluster;
+};
+
 // In parts, which Bazel runs side by side.
-class SimulationTest : public testing::TestWithParam<int> {};
+class SimulationTest : public testing::TestWithParam<int> {
+ protected:
+  // `run` returns whether the schedule came to what it is meant to try, as that share must.
+  static void RunAll(int schedules, double share,
+                     const std::function<bool(int seed, const Reference&)>& run) {
+    const char* chosen = std::getenv("SIMULATION_SEED");
+    const char* many = std::getenv("SIMULATION_SCHEDULES");
+    int first = GetParam() * schedules / kParts;
+    int count = chosen == nullptr ? schedules / kParts : 1;
+    ASSERT_TRUE(chosen == nullptr || absl::SimpleAtoi(chosen, &first));
+    ASSERT_TRUE(many == nullptr || absl::SimpleAtoi(many, &count));
+    if (count > 1) spdlog::set_level(spdlog::level::off);
+    std::map<int, Reference> references;
+    int telling = 0;
+    for (int seed = first; seed < first + count && !HasFailure(); ++seed) {
+      if (run(seed, references.try_emplace(seed % kJobs, seed % kJobs).first->second)) ++telling;
+    }
+    RecordProperty("telling", telling);
+    if (!HasFailure() && count > 1) {
+      EXPECT_GE(telling, share * count) << "the faults come too late to matter";
+    }
+  }
+};
 INSTANTIATE_TEST_SUITE_P(Parts, SimulationTest, testing::Range(0, kParts));
 
 TEST_P(SimulationTest, NoScheduleOfFaultsLosesAnything) {
-  const char* chosen = std::getenv("SIMULATION_SEED");
-  int first = GetParam() * kSchedules / kParts;
-  ASSERT_TRUE(chosen == nullptr || absl::SimpleAtoi(chosen, &first));
-  const int count = chosen == nullptr ? kSchedules / kParts : 1;
-  if (chosen == nullptr) spdlog::set_level(spdlog::level::off);
-  std::map<int, Reference> references;
-  int rolled_back = 0;
-  for (int seed = first; seed < first + count && !HasFailure(); ++seed) {
-    const Reference& reference = references.try_emplace(seed % kJobs, seed % kJobs).first->second;
-    if (RunSchedule(seed, reference) > 1) ++rolled_back;
-  }
-  if (!HasFailure()) {
-    EXPECT_GE(rolled_back, count / 2) << "the faults come too late to matter";
-  }
+  RunAll(kSchedules, 0.5, [](int seed, const Reference& reference) {
+    Schedule schedule(seed, reference, /*standbys=*/false);
+    Cluster& cluster = schedule.cluster;
+    if (!schedule.Run(12, [&] { cluster.InjectFault(); })) return false;
+    CheckResults(cluster, reference);
+    EXPECT_EQ(SummaryOf(cluster).at("faulty_workers"), nlohmann::json::array());
+    return ValueOf(CheckpointStore(cluster.leader_disk()).ListAll()).rbegin()->id.incarnation > 1;
+  });
+}
+
+// Half of these schedules have any faults at any time. In the others, a server fails only while
+// every shard has a standby that is ready, and then no update may be undone.
+TEST_P(SimulationTest, StandbysLoseNoUpdate) {
+  RunAll(kSchedules / 2, 0.3, [](int seed, const Reference& reference) {
+    Schedule schedule(seed, reference, /*standbys=*/true);
+    Cluster& cluster = schedule.cluster;
+    const bool one_at_a_time = schedule.world.Below(2) == 0;
+    const auto inject = [&] {
+      if (!one_at_a_time) return cluster.InjectFault();
+      schedule.world.Below(3) == 0 ? cluster.InjectWorkerFault() : schedule.InjectOnceRedundant();
+    };
+    if (!schedule.Run(12, inject)) return false;
+    CheckResults(cluster, reference);
+    EXPECT_EQ(SummaryOf(cluster).at("faulty_workers"), nlohmann::json::array());
+    if (one_at_a_time) {
+      EXPECT_EQ(cluster.updates_redone(), 0);
+      CheckBest(cluster, reference);
+    }
+    return cluster.takeovers() > 0;
+  });
+}
+
+// A fault may go unnoticed, or be found while too few workers are there to say whose it is.
+TEST_P(SimulationTest, AWorkerThatIsBarredLeavesNoTrace) {
+  RunAll(kSchedules / 5, 0.15, [](int seed, const Reference& reference) {
+    if (!IsAudited(reference.job.job) || reference.job.counts) return false;
+    Schedule schedule(seed, reference, /*standbys=*/seed / kJobs % 2 == 0);
+    Cluster& cluster = schedule.cluster;
+    cluster.AddWorker();
+    std::string faulty;
+    schedule.world.After(schedule.world.Between(0, 0.4), nullptr, [&] {
+      ToyWorker& worker = cluster.AddWorker();
+      worker.FlipBits(1 + schedule.world.Below(3));
+      faulty = absl::StrCat("(", worker.name(), ")");
+    });
+    if (!schedule.Run(4, [&] { cluster.InjectServerFault(); })) return false;
+    const nlohmann::json summary = SummaryOf(cluster);
+    if (summary.at("faulty_workers").empty()) return false;
+    EXPECT_THAT(summary.at("faulty_workers").get<std::vector<std::string>>(),
+                testing::ElementsAre(testing::EndsWith(faulty)));
+    CheckResults(cluster, reference);
+    CheckBest(cluster, reference);
+    return true;
+  });
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <absl/strings/str_cat.h>
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 
 #include "common/base/random.h"
@@ -54,6 +55,7 @@ ToyJob::ToyJob(uint64_t seed) {
         pick({"sgd", "adagrad", "rowwise_adagrad", "sparse_adam"}), "}, min_count: ",
         pick({"1", "2"}), pick({"", ", evict_after_rounds: 1", ", evict_after_rounds: 4"}), "}"));
   }
+  settings.push_back("training.audit=" + pick({"0.01", "0.3", "1"}));
   job = ValueOf(ParseJob(kTestJob, "job", settings)).job;
 
   for (int i = 0; i < kTensors; ++i) {
@@ -127,11 +129,15 @@ struct ToyWorker::Session {
   int64_t next_pull = 0;
 };
 
-ToyWorker::ToyWorker(World& world, const ToyJob& job, Dialer dial)
+ToyWorker::ToyWorker(World& world, const ToyJob& job, Dialer dial, std::vector<std::string> leaders,
+                     int number)
     : world_(world),
       job_(job),
       plan_(job.job, ToyJob::kRows),
       dial_(std::move(dial)),
+      number_(number),
+      name_(absl::StrCat("toy ", number)),
+      finder_(process_, dial_, std::move(leaders)),
       seconds_per_slot_(world.Below(5) == 0 ? 0.1 : 0.02),
       lanes_free_at_(1 + world.Below(2)) {
   Join();
@@ -144,11 +150,14 @@ void ToyWorker::Join() {
     OnMessage(weak.lock(), 0, std::move(message), std::move(weights));
   };
   const auto leader =
-      dial_(0, {process_, on_message, [this](const absl::Status& end) { OnEnd(end); }});
+      finder_.Next({process_, on_message, [this](const absl::Status& end) { OnEnd(end); }});
   if (!leader) return world_.After(0.1, process_, [this] { Join(); });
   session_->streams = {leader};
   v1::ClientMessage hello = Hello();
   hello.mutable_hello()->set_run(run_);
+  hello.mutable_hello()->set_process(number_);
+  hello.mutable_hello()->set_name(name_);
+  hello.mutable_hello()->set_host(name_);
   leader->Send(hello);
 }
 
@@ -162,6 +171,7 @@ void ToyWorker::OnEnd(const absl::Status& status) {
 void ToyWorker::OnMessage(const std::shared_ptr<Session>& session, int shard,
                           v1::ServerMessage message, HostBuffer weights) {
   if (!session) return;
+  if (message.has_leaders()) finder_.OnLeaders(message.leaders());
   if (message.has_welcome()) {
     v1::ClientMessage reply;
     v1::Ready& ready = *reply.mutable_ready();
@@ -193,7 +203,7 @@ void ToyWorker::TakeSeat(const std::shared_ptr<Session>& session, const v1::Seat
     const auto on_message = [this, weak, shard](v1::ServerMessage message, HostBuffer weights) {
       OnMessage(weak.lock(), shard, std::move(message), std::move(weights));
     };
-    const auto follower = dial_(shard, {process_, on_message, on_end});
+    const auto follower = dial_(seat.shards(shard).address(), {process_, on_message, on_end});
     if (!follower) return session->streams[0]->Cancel();
     session->streams.emplace_back(follower)->Send(hello);
   }
@@ -328,11 +338,15 @@ ToyWorker::Answer ToyWorker::Compute(const Work& work) {
   }
   answer.sum = tree.TakeSum();
   answer.rows = rows.TakeSum();
-  if (std::exchange(put_nan_, false)) {
-    const HostBuffer& values =
-        answer.rows.empty() || world_.Below(2) == 0 ? answer.sum : answer.rows[0].values;
-    values.data()[world_.Below(static_cast<int>(values.size()))] = NAN;
-  }
+  const bool flips = flips_one_in_ > 0 && world_.Below(flips_one_in_) == 0;
+  if (!flips && !put_nan_) return answer;
+  const HostBuffer& values =
+      answer.rows.empty() || world_.Below(2) == 0 ? answer.sum : answer.rows[0].values;
+  float& value = values.data()[world_.Below(static_cast<int>(values.size()))];
+  // A bit of the exponent, since the smallest changes to a zero would be flushed.
+  value = std::exchange(put_nan_, false)
+              ? NAN
+              : std::bit_cast<float>(std::bit_cast<uint32_t>(value) ^ (1U << 24));
   return answer;
 }
 

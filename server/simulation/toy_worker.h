@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "server/schedule/plan.h"
-#include "server/simulation/world.h"
+#include "server/simulation/leader_finder.h"
 
 namespace accrual::simulation {
 
@@ -41,7 +41,8 @@ struct ToyJob {
 class ToyWorker {
  public:
   // The references must outlive the worker.
-  ToyWorker(World& world, const ToyJob& job, Dialer dial);
+  ToyWorker(World& world, const ToyJob& job, Dialer dial, std::vector<std::string> leaders,
+            int number);
 
   const ProcessPtr& process() const { return process_; }
   // The status with which the server ended its session; empty while it still works.
@@ -50,6 +51,9 @@ class ToyWorker {
   // Sends its latest answer again, even if that is of an old incarnation.
   void Repeat();
   void PutNanInNextAnswer() { put_nan_ = true; }
+  // From now on, one in so many of its contributions has a wrong bit.
+  void FlipBits(int one_in) { flips_one_in_ = one_in; }
+  const std::string& name() const { return name_; }
 
  private:
   struct Session;
@@ -80,12 +84,16 @@ class ToyWorker {
   const Plan plan_;
   const Dialer dial_;
   const ProcessPtr process_ = std::make_shared<Process>();
+  const int number_;
+  const std::string name_;  // Of its host too.
+  LeaderFinder finder_;
   const double seconds_per_slot_;
   std::vector<double> lanes_free_at_;
   std::shared_ptr<Session> session_;
   uint64_t run_ = 0;
   std::optional<Answer> latest_;
   bool put_nan_ = false;
+  int flips_one_in_ = 0;
   std::optional<absl::Status> end_;
 };
 

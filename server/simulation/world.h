@@ -18,6 +18,7 @@ namespace accrual::simulation {
 struct Process {
   bool alive = true;
   double frozen_until = 0;
+  double cut_off_until = 0;  // From the network, but not from its disk.
 };
 using ProcessPtr = std::shared_ptr<Process>;
 
@@ -88,6 +89,7 @@ class Stream : public PeerStream, public Connection, public std::enable_shared_f
     return client_.process == process || server_.process == process;
   }
   bool open() const { return !closed_ && !cancelled_; }
+  bool open_at_client() const { return !cancelled_; }
 
   // Nothing more gets through, and each end learns of it at some time within `silence`.
   void Cut(double silence) {
@@ -105,6 +107,10 @@ class Stream : public PeerStream, public Connection, public std::enable_shared_f
     Down([this, message = std::move(message), weights = std::move(weights.values)]() mutable {
       if (!cancelled_) client_.on_message(std::move(message), std::move(weights));
     });
+  }
+
+  void SendHeartbeats(double seconds) override {
+    if (std::exchange(heartbeat_seconds_, seconds) == 0) BeatLater();
   }
 
   void Close(const absl::Status& reason) override {
@@ -161,6 +167,13 @@ class Stream : public PeerStream, public Connection, public std::enable_shared_f
   absl::Status Finish() override { return absl::UnimplementedError("see Client::on_end"); }
 
  private:
+  void BeatLater() {
+    world_.After(heartbeat_seconds_, server_.process, [self = shared_from_this()] {
+      if (self->closed_) return;
+      self->Send({}, {});
+      self->BeatLater();
+    });
+  }
   void Travel(double& arrives_at, const ProcessPtr& to, std::function<void()> action) {
     if (cut_) return;
     arrives_at =
@@ -186,6 +199,7 @@ class Stream : public PeerStream, public Connection, public std::enable_shared_f
   World& world_;
   const Client client_;
   const Server server_;
+  double heartbeat_seconds_ = 0;
   double up_at_ = 0;
   double down_at_ = 0;
   bool cut_ = false;
@@ -195,7 +209,7 @@ class Stream : public PeerStream, public Connection, public std::enable_shared_f
   bool ended_ = false;
 };
 
-// Opens a stream to a shard. Null while that is down.
-using Dialer = std::function<std::shared_ptr<Stream>(int shard, Stream::Client)>;
+// Opens a stream to the server at that address. Null while that is down.
+using Dialer = std::function<std::shared_ptr<Stream>(const std::string& address, Stream::Client)>;
 
 }  // namespace accrual::simulation

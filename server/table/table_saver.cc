@@ -40,6 +40,10 @@ void TableSaver::Save(const CheckpointName& name, std::function<void(absl::Statu
   Advance();
 }
 
+void TableSaver::Abandon() {
+  if (saving_) End(absl::CancelledError("the job has been restarted"));
+}
+
 void TableSaver::OnUpdate() {
   if (!saving_) return;
   RowBlocks blocks;

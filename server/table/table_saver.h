@@ -24,6 +24,8 @@ class TableSaver {
 
   // Saves the tables as they are now, and then calls `done`. One save runs at a time.
   void Save(const CheckpointName& name, std::function<void(absl::Status)> done);
+  // Ends any save, as one that has failed.
+  void Abandon();
   // After each update, which may have copied rows out.
   void OnUpdate();
   // Whether the disk is so far behind that training must wait. `on_written` tells when to ask
