@@ -218,7 +218,7 @@ absl::Status SaveWeights(Disk& disk, std::string_view name, const v1::Graph& gra
 }
 
 absl::StatusOr<WeightsFile> CheckWeightsFile(std::string_view file) {
-  const absl::Status malformed = absl::DataLossError(
+  absl::Status malformed = absl::DataLossError(
       "is damaged: its header does not describe its bytes; restore it from a copy");
   const std::string_view text = HeaderOf(file);
   if (text.empty()) return malformed;

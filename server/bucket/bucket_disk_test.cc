@@ -4,7 +4,6 @@
 
 #include <future>
 #include <latch>
-#include <random>
 
 #include "common/base/memory_disk.h"
 #include "common/base/testing.h"
@@ -152,7 +151,7 @@ TEST_F(BucketDiskTest, FilesThatCameAndWentInAnOutageCostNoRequest) {
 }
 
 TEST_F(BucketDiskTest, RandomChangesEndAsOnALocalDisk) {
-  std::mt19937 random(0);
+  auto random = [draws = uint64_t{0}]() mutable { return RandomBits(0, draws++); };
   const auto disk = Open();
   MemoryDisk model;
   ASSERT_OK(disk->BeginTerm(0, 1, "mine"));

@@ -70,7 +70,7 @@ absl::StatusOr<std::optional<KeptChanges>> ReadKept(const Path& folder) {
   const Path path = folder / kPartsFolder / kListFile;
   if (access(path.c_str(), F_OK) != 0) return std::nullopt;
   ASSIGN_OR_RETURN(const Bytes text, MapFile(path));
-  const absl::Status damaged =
+  absl::Status damaged =
       BadInput(folder.string(), " is damaged; remove it, and the job goes on from its checkpoint");
   try {
     const Json list = Json::parse(text.view);

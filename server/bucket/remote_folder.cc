@@ -230,7 +230,7 @@ absl::Status RemoteFolder::BeginTerm(int shard, int64_t term, std::string_view t
     ASSIGN_OR_RETURN(const std::string found, stores_.brief->Get(key));
     if (found != text) return put;
   }
-  const absl::Status next = Get(TermFile(shard, term + 1)).status();
+  absl::Status next = Get(TermFile(shard, term + 1)).status();
   if (next.ok()) return absl::AlreadyExistsError(stores_.brief->UrlOf(key));
   if (!absl::IsNotFound(next)) return next;
   if (!terms()) RETURN_IF_ERROR(AbortUploadsOf(shard));

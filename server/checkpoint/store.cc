@@ -246,8 +246,8 @@ void ShardStore::Enter(uint64_t run, int64_t incarnation) {
 void ShardStore::Save(Checkpoint checkpoint) const {
   runtime_.background([&disk = runtime_.disk, checkpoint = std::move(checkpoint),
                        courier = courier_]() -> std::optional<Event> {
-    const event::Saved saved{CheckpointName::Of(checkpoint.manifest).file(),
-                             WriteCheckpoint(disk, checkpoint)};
+    event::Saved saved{CheckpointName::Of(checkpoint.manifest).file(),
+                       WriteCheckpoint(disk, checkpoint)};
     if (!saved.status.ok() || !disk.remote()) return saved;
     // Without waiting, since the tables of a best version pass through this thread too.
     disk.WhenStored([courier, file = saved.file](const absl::Status& stored) {
