@@ -124,18 +124,22 @@ def test_a_run_is_extended_resumed_from_and_replaced(bucket, job, tmp_path):
 def test_a_job_loses_all_of_its_machines(bucket, start, request, tmp_path, staging, kind):
     job, often = request.getfixturevalue(kind), sets("checkpoint.every_rounds=3")
     local = undisturbed(job)
-    args = ["--out", bucket.url("run"), "--servers", 2, *often]
+    data = bucket.upload(job.parent, "data")
+    args = ["--out", bucket.url("run"), "--data-root", data, "--servers", 2, *often]
     second = r"\.1-of-2\.ckpt$"
     held = bucket.fail("hold", lambda each: begins(each, second) and completed(bucket, second))
     first = start("train", job, *args)
     bucket.wait_until(lambda: held.hits)
     os.killpg(first.pid, signal.SIGKILL)
     first.finish(-signal.SIGKILL)
-    shutil.rmtree(staging)
+    for folder in (staging, tmp_path / "objects"):
+        shutil.rmtree(folder)
     bucket.heal()
     accrual("verify", bucket.url("run"))
 
-    elsewhere = shutil.move(job.parent, tmp_path / "elsewhere") / job.name
+    (tmp_path / "elsewhere").mkdir()
+    elsewhere = shutil.copy(job, tmp_path / "elsewhere")
+    shutil.rmtree(job.parent)
     log = accrual("train", elsewhere, *args).stderr
     assert "resuming from the checkpoint of update 3" in log
     assert "starts over" not in log
