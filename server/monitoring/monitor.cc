@@ -1,11 +1,16 @@
 #include "server/monitoring/monitor.h"
 
 #include <absl/strings/match.h>
+#include <absl/strings/numbers.h>
 #include <absl/strings/str_cat.h>
 #include <httplib.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <future>
+#include <limits>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <thread>
@@ -65,6 +70,39 @@ class HttpServer : public httplib::Server {
   bool stopped_ = false;
 };
 
+// Whether a drain may count on this server for its shard, and so must not take it with its twin.
+class Readiness {
+ public:
+  // A primary that no standby could relieve for `patience` is not ready, or it would never be let
+  // go.
+  bool Judge(const v1::JobStatus& status, std::chrono::duration<double> patience) {
+    const std::string& state = status.state();
+    const auto now = std::chrono::steady_clock::now();
+    const std::lock_guard lock(mutex_);
+    // A primary that is too busy to answer, or is uploading its last files, is still needed.
+    if (!state.empty()) {
+      primary_ = !state.starts_with("waiting for its ") && state != "catching up" &&
+                 state != "standing by" && state != "taking over";
+    }
+    const auto standby =
+        std::ranges::find(status.standbys(), status.shard(), &v1::JobStatus::Standby::shard);
+    const bool paired = standby != status.standbys().end() && !standby->address().empty();
+    // Before the first incarnation, a standby has nothing to catch up with.
+    if (!primary_ || (paired && status.incarnation() > 0)) alone_since_ = now;
+    return primary_ ? now - alone_since_ <= patience : paired && standby->ready();
+  }
+
+ private:
+  std::mutex mutex_;  // Guards the rest.
+  bool primary_ = false;
+  std::chrono::steady_clock::time_point alone_since_ = std::chrono::steady_clock::now();
+};
+
+void AnswerProbe(bool passes, std::string_view text, httplib::Response& response) {
+  if (!passes) response.status = httplib::StatusCode::ServiceUnavailable_503;
+  response.set_content(absl::StrCat(text, "\n"), "text/plain; charset=utf-8");
+}
+
 class HttpMonitor : public Monitor {
  public:
   HttpMonitor(std::string key, BlockingQueue<Event>& events, const MetricsWatcher& watcher)
@@ -85,11 +123,19 @@ class HttpMonitor : public Monitor {
           [this](const v1::JobStatus& status) { return RenderPage(PageData(status)); });
     Route(R"(/page\.json)", Access::kByKey, "application/json",
           [this](const v1::JobStatus& status) { return DumpJson(PageData(status), -1); });
-    // These two must hold no paths and no texts of errors.
+    // The rest must hold no paths and no texts of errors.
     Route("/metrics", Access::kOpen, "text/plain; version=0.0.4",
           [this](const v1::JobStatus& status) { return FormatMetrics(status, watcher_.latest()); });
     Route("/healthz", Access::kOpen, "text/plain",
           [](const v1::JobStatus& status) { return Printable(status.state()) + "\n"; });
+    http_.Get("/livez", [this](const httplib::Request&, httplib::Response& response) {
+      // Its last uploads come after the queue has closed.
+      const bool lives = !Ask().state().empty() || events_.closed();
+      AnswerProbe(lives, lives ? "alive" : "busy or stuck", response);
+    });
+    http_.Get("/readyz", [this](const httplib::Request& request, httplib::Response& response) {
+      AnswerReadiness(request, response);
+    });
   }
 
   ~HttpMonitor() override { http_.StopNow(); }
@@ -149,6 +195,17 @@ class HttpMonitor : public Monitor {
     });
   }
 
+  void AnswerReadiness(const httplib::Request& request, httplib::Response& response) {
+    double patience = std::numeric_limits<double>::infinity();
+    if (request.has_param("alone") &&
+        !(absl::SimpleAtod(request.get_param_value("alone"), &patience) && patience >= 0)) {
+      response.status = httplib::StatusCode::BadRequest_400;
+      return response.set_content("alone takes a number of seconds\n", "text/plain");
+    }
+    const bool ready = readiness_.Judge(Ask(), std::chrono::duration<double>(patience));
+    AnswerProbe(ready, ready ? "ready" : "not ready", response);
+  }
+
   // The answer comes from the thread that trains, so it shows that the thread is responsive.
   v1::JobStatus Ask() {
     const auto answer = std::make_shared<std::promise<v1::JobStatus>>();
@@ -168,6 +225,7 @@ class HttpMonitor : public Monitor {
   const std::string key_;
   BlockingQueue<Event>& events_;
   const MetricsWatcher& watcher_;
+  Readiness readiness_;
   HttpServer http_;
   Address address_;
   int port_ = 0;
