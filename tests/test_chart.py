@@ -16,6 +16,9 @@ PYTHON = {
     "job": "{model: external, training: {slots: 8}}",
     "workers.command": ["python", "train.py", "--device", "cuda"],
 }
+BUCKET = {"storage.url": "s3://runs/$(POD_NAME)", "objectStore.existingSecret": "keys"}
+TWINS = BUCKET | {"servers.standbys": 1}
+KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hush"}
 
 
 def run(*command):
@@ -46,7 +49,36 @@ def pod_spec(objects, component):
 
 
 def variables(spec):
-    return environment({"metadata": {"name": "pod", "namespace": "space"}, "spec": spec})
+    pod = {"metadata": {"name": "pod", "namespace": "space"}, "spec": spec}
+    return environment(pod, {"keys": KEYS})
+
+
+def selected(objects, labels):
+    """The host names of the servers that have those labels."""
+    pods = (job["spec"]["template"] for job in of_kind(objects, "Job"))
+    return [
+        p["spec"].get("hostname") for p in pods if labels.items() <= p["metadata"]["labels"].items()
+    ]
+
+
+def actions(objects, component):
+    """What follows each exit code."""
+    (job,) = (job for job in of_kind(objects, "Job") if component in job["metadata"]["name"])
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    return {
+        c: rule["action"] for rule in rules for c in rule.get("onExitCodes", {}).get("values", [])
+    }
+
+
+def notes(tools, folder, values):
+    # Without a cluster, Helm shows the notes only as part of a manifest.
+    chart = shutil.copytree(CHART, folder / "chart")
+    manifest = 'notes: {{ include "accrual/templates/NOTES.txt" . | toJson }}'
+    (chart / "templates/notes.yaml").write_text(manifest)
+    given = ["-s", "templates/notes.yaml", *arguments(values)]
+    result = run(tools / "helm", "template", "run", chart, *given)
+    assert result.returncode == 0, result.stderr
+    return yaml.safe_load(result.stdout)["notes"]
 
 
 def files(folder):
@@ -156,15 +188,8 @@ def test_gpus_that_cannot_form_a_team_get_a_pod_each(render, values, pods, gpus)
     ],
 )
 def test_the_notes_warn_of_a_team_that_cannot_use_its_gpus(tools, tmp_path, values, warning):
-    # Without a cluster, Helm shows the notes only as part of a manifest.
-    chart = shutil.copytree(CHART, tmp_path / "chart")
-    manifest = 'notes: {{ include "accrual/templates/NOTES.txt" . | toJson }}'
-    (chart / "templates/notes.yaml").write_text(manifest)
-    given = arguments({"workers.gpus": 4, "data.claim": "data"} | values)
-    result = run(tools / "helm", "template", "run", chart, "-s", "templates/notes.yaml", *given)
-    assert result.returncode == 0, result.stderr
-    notes = yaml.safe_load(result.stdout)["notes"].splitlines()
-    found = [warning in line for line in notes if line.startswith("WARNING")]
+    text = notes(tools, tmp_path, {"workers.gpus": 4, "data.claim": "data"} | values)
+    found = [warning in line for line in text.splitlines() if line.startswith("WARNING")]
     assert found == ([True] if warning else [])
 
 
@@ -252,6 +277,100 @@ def test_the_monitor_is_closed_to_all_but_the_named_peers(render):
     assert peers(objects)[ports[monitor["spec"]["podMetricsEndpoints"][0]["port"]]] == [PEER]
 
 
+def test_buckets_need_no_claim_and_their_keys_stay_in_the_secret(render):
+    store = {"objectStore.endpoint": "https://store.test:9000", "objectStore.region": "here"}
+    objects = render(BUCKET | store | {"data.url": "s3://data/mnist", "reader.enabled": True})
+    assert "ersistentVolumeClaim" not in str(objects)
+    server, worker = (variables(pod_spec(objects, each)) for each in ("server", "worker"))
+    assert server["ACCRUAL_OUT"] == BUCKET["storage.url"]
+    assert server["ACCRUAL_STAGING"].startswith("/tmp/")
+    assert worker["ACCRUAL_DATA_ROOT"] == "s3://data/mnist"
+    expected = KEYS | {"AWS_ENDPOINT_URL": "https://store.test:9000", "AWS_REGION": "here"}
+    expected["AWS_EC2_METADATA_DISABLED"] = "true"
+    for found in (server, worker):
+        assert {name: text for name, text in found.items() if name.startswith("AWS_")} == expected
+    assert [actions(objects, "server")[code] for code in (64, 74)] == ["Ignore", "FailJob"]
+    probe = pod_spec(objects, "server")["containers"][0]["livenessProbe"]
+    assert probe["httpGet"]["path"] == "/livez"
+
+
+@pytest.mark.parametrize(
+    ("values", "holders"),
+    [
+        ({}, ["server"]),
+        ({"set": ["data.root=s3://data"]}, ["server", "worker"]),
+        ({"objectStore.existingSecret": "", "servers.serviceAccountName": "role"}, []),
+    ],
+)
+def test_only_pods_that_use_a_bucket_get_its_keys(render, values, holders):
+    objects = render(BUCKET | values)
+    assert [
+        each for each in ("server", "worker") if "AWS_" in str(pod_spec(objects, each))
+    ] == holders
+
+
+def test_a_barred_worker_ends_only_itself(render):
+    assert actions(render({}), "worker")[63] == "FailIndex"
+
+
+def test_each_shard_has_a_standby_and_a_budget(render):
+    objects = render(TWINS | {"servers.count": 2, "timeouts.drain": 10_000_000})
+    first, second = (variables(pod_spec(objects, name)) for name in ("server-1", "standby-1"))
+    assert second == first | {
+        "ACCRUAL_STANDBY_FOR": "server-1.run.space.svc:7070",
+        "ACCRUAL_ADVERTISE": "standby-1.run.space.svc:7070",
+    }
+    leaders = variables(pod_spec(objects, "worker"))["ACCRUAL_SERVER"]
+    assert leaders == "server-0.run.space.svc:7070,standby-0.run.space.svc:7070"
+    budgets = (budget["spec"] for budget in of_kind(objects, "PodDisruptionBudget"))
+    assert [selected(objects, budget["selector"]["matchLabels"]) for budget in budgets] == [
+        ["server-0", "standby-0"],
+        ["server-1", "standby-1"],
+    ]
+    probe = pod_spec(objects, "standby-0")["containers"][0]["readinessProbe"]
+    assert probe["httpGet"]["path"] == "/readyz?alone=10000000"
+    services = {each["metadata"]["name"]: each["spec"] for each in of_kind(objects, "Service")}
+    assert {name: selected(objects, spec["selector"]) for name, spec in services.items()} == {
+        "run": ["server-0", "standby-0", "server-1", "standby-1"],
+        "run-monitor": ["server-0"],
+        "run-standby-monitor": ["standby-0"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("separate", "required", "preferred"),
+    [(None, ["rack", "hostname"], ["zone"]), (False, ["rack"], ["hostname", "zone"])],
+)
+def test_twins_are_kept_apart_beside_the_users_affinity(render, separate, required, preferred):
+    kind = "DuringSchedulingIgnoredDuringExecution"
+    own = {"nodeAffinity": {}, "podAntiAffinity": {f"required{kind}": [{"topologyKey": "rack"}]}}
+    values = {"servers.count": 2, "servers.affinity": own, "servers.separateNodes": separate}
+    objects = render(TWINS | values)
+    affinity = pod_spec(objects, "standby-1")["affinity"]
+    assert affinity.keys() == own.keys()
+    hard = affinity["podAntiAffinity"][f"required{kind}"]
+    soft = [term["podAffinityTerm"] for term in affinity["podAntiAffinity"][f"preferred{kind}"]]
+    places = [[term["topologyKey"].split("/")[-1] for term in terms] for terms in (hard, soft)]
+    assert places == [required, preferred]
+    for term in hard[1:] + soft:
+        assert selected(objects, term["labelSelector"]["matchLabels"]) == ["server-1", "standby-1"]
+
+
+def test_values_from_before_buckets_and_standbys_render_alike(render):
+    keys = ["data.url", "storage.url", "objectStore", "timeouts.store", "timeouts.drain"]
+    keys += ["servers.standbys", "servers.separateNodes"]
+    old, common = dict.fromkeys(keys), {"security.existingSecret": "mine"}
+    for values in (common, common | {"storage.url": "s3://runs/a", "servers.standbys": 1}):
+        assert render(old | values) == render(values)
+
+
+def test_the_notes_lead_to_both_twins_and_to_the_bucket(tools, tmp_path):
+    text = notes(tools, tmp_path, TWINS | {"data.url": "s3://data"})
+    assert "service/run-standby-monitor" in text
+    assert f"accrual export '{BUCKET['storage.url']}'" in text
+    assert not re.search("reader|WARNING", text)
+
+
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [
@@ -270,6 +389,18 @@ def test_the_monitor_is_closed_to_all_but_the_named_peers(render):
         ("run", {"podMonitor.enabled": True}, "networkPolicy.monitorFrom"),
         ("run", {"servers.env": [{"name": "ACCRUAL_OVERWRITE"}]}, "discard the run"),
         ("run", {"workers.env": [{"name": "POD_NAME"}]}, "sets POD_NAME itself"),
+        ("run", {"servers.standbys": 1}, "set storage.url"),
+        ("run", TWINS | {"servers.standbys": 2}, "standbys"),
+        ("run", BUCKET | {"storage.existingClaim": "a"}, "keep one"),
+        ("run", {"data.url": "s3://a", "data.claim": "a"}, "keep one"),
+        ("run", {"data.url": "/data"}, "data.url must be s3://"),
+        ("run", {"storage.url": "s3://id:hush@runs/a"}, "objectStore.existingSecret"),
+        ("run", {"objectStore.endpoint": "https://id:hush@a.test"}, "objectStore.existingSecret"),
+        (
+            "run",
+            BUCKET | {"servers.env": [{"name": "AWS_SECRET_ACCESS_KEY", "value": "hush"}]},
+            "plain sight",
+        ),
         ("a.b", {}, "host names"),
         ("a" * 41, {}, "at most 40"),
     ],
@@ -278,3 +409,4 @@ def test_mistakes_are_refused_before_anything_is_made(tools, name, values, messa
     result = run(tools / "helm", "template", name, CHART, *arguments(values))
     assert result.returncode != 0
     assert message in result.stderr
+    assert "hush" not in result.stderr

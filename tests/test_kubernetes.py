@@ -4,9 +4,12 @@ import json
 import signal
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 
 import pytest
 
+from tests.cluster import kill
 from tests.external import TINY, TRANSFORMER, example_command, short_text
 from tests.harness import EXAMPLES, ROOT, TIMEOUT, model_bytes, require, sets, summary, train
 from tests.kubernetes.control_plane import ApiError, ControlPlane, Namespace
@@ -112,6 +115,132 @@ def test_lost_pods_change_no_byte_of_the_model(release, small_job, tmp_path):
     release.upgrade({"reader.enabled": True})
     train(small_job, tmp_path / "local", *sets(epochs))
     assert release.fetch("model.safetensors") == model_bytes(tmp_path / "local")
+
+
+def evict(namespace, pod):
+    """Returns whether the budget has allowed it."""
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+    try:
+        namespace.request("POST", f"pods/{pod.name}/eviction", eviction)
+    except ApiError as error:
+        if error.code != 429:
+            raise
+        return False
+    return True
+
+
+def test_a_run_in_a_bucket_loses_no_round_with_its_leader(bucket, release, small_job, tmp_path):
+    node, namespace = release.node, release.namespace
+    keys = {name: text for name, text in bucket.environment.items() if "ACCESS_KEY" in name}
+    namespace.request("POST", "secrets", {"metadata": {"name": "keys"}, "stringData": keys})
+    settings = ["training.epochs=30", "checkpoint.every_seconds=3600"]
+    # The second worker exits as if it were barred, and the third is late.
+    command = [*ONE_IS_LATE[:2], "[ $JOB_COMPLETION_INDEX = 1 ] && exit 63; " + ONE_IS_LATE[2]]
+    release.install(
+        {
+            "set": settings,
+            "data.claim": "",
+            "data.url": bucket.upload(small_job.parent, "data"),
+            "storage.url": bucket.url("run"),
+            "objectStore.endpoint": f"http://{node.expose(int(bucket.endpoint.rpartition(':')[2]))}",
+            "objectStore.region": bucket.environment["AWS_REGION"],
+            "objectStore.existingSecret": "keys",
+            "servers.count": 2,
+            "servers.standbys": 1,
+            "workers.replicas": 3,
+            "workers.retries": 6,
+            "workers.command": command,
+        }
+    )
+    leader, standby = release.pod("server-0"), release.pod("standby-0")
+    release.expect(leader, r"epoch 1/")
+    # Keeps the job from ending.
+    worker = node.pods(release.expect(leader, r"\((run-worker-\S+)\) joined")[1])[0]
+    worker.container.process.send_signal(signal.SIGSTOP)
+
+    def await_budgets(*healthy):
+        def counts():
+            budgets = namespace.list("poddisruptionbudgets").values()
+            return [
+                (b["status"]["currentHealthy"], b["status"]["disruptionsAllowed"]) for b in budgets
+            ]
+
+        node.wait_for(lambda: counts() == [(count, count - 1) for count in healthy], "the budgets")
+
+    await_budgets(2, 2)
+    node.cordoned = True
+    assert evict(namespace, leader)
+    assert not evict(namespace, standby)
+    # It is 64 if the standby has taken over before the last upload.
+    code = release.exit_code(leader)
+    assert code in (64, 75)
+    release.expect(standby, "going on from update [1-9].* with none undone")
+    await_budgets(1, 2)
+    assert not evict(namespace, standby)
+    node.cordoned = False
+    release.expect(release.pod("server-0", 1), "ready to take over")
+    await_budgets(2, 2)
+    worker.container.process.send_signal(signal.SIGCONT)
+
+    twins = {"standby-0": "Complete", "standby-1": "Complete"}
+    assert release.outcomes() == all_jobs("Complete", servers=2) | twins
+    ends = {"server-0": [0, code], "server-1": [0], "standby-0": [0], "standby-1": [0]}
+    assert release.exit_codes() == ends | {"worker": [0, 63, 75]}
+    assert not any("resuming from the checkpoint" in pod.container.log for pod in node.pods())
+    train(small_job, tmp_path / "local", *sets(*settings))
+    assert bucket.get("run/model.safetensors") == model_bytes(tmp_path / "local")
+
+
+def test_standbys_are_refused_on_a_claim_of_one_node(plane):
+    namespace = Namespace(plane)
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    namespace.request("POST", "persistentvolumeclaims", {"metadata": {"name": "one"}, "spec": spec})
+    create_claim(namespace, "many")
+    install = ["install", "run", CHART, f"--set-file=job={EXAMPLES / 'bsp.yaml'}"]
+    with pytest.raises(AssertionError, match="two nodes cannot write to the claim one"):
+        namespace.helm(*install, "--set=servers.standbys=1,storage.existingClaim=one")
+    namespace.helm(*install, "--set=servers.standbys=1,storage.existingClaim=many")
+    assert len(namespace.list("jobs")) == 3
+
+
+def code_of(url):
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT) as answer:
+            return answer.status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def test_a_server_is_ready_while_its_shard_can_count_on_it(small_job, twins):
+    job = twins(small_job, 1, *sets(ENDLESS), "--monitor=127.0.0.1:0")
+    job.launch_all()
+    first, second = (server.expect(r"monitor on (\S+)")[1] + "/readyz" for server in job.servers)
+    job.standby(0).expect("standing by for shard 0")
+    # Without a worker there is nothing to catch up with, and so no end to the wait.
+    assert [code_of(url) for url in (first, second, f"{first}?alone=0")] == [200, 503, 503]
+    job.worker()
+    job.standby(0).expect("ready to take over")
+    assert [code_of(f"{url}?alone=0") for url in (first, second)] == [200, 200]
+    kill(job.primary(0))
+    job.await_takeover(0)
+    waits = ["", f"?alone={TIMEOUT}", "?alone=0", "?alone=soon", "?alone=-1"]
+    assert [code_of(second + wait) for wait in waits] == [200, 200, 503, 400, 400]
+
+
+def test_a_server_is_alive_and_ready_during_its_last_uploads(small_job, start, bucket, tmp_path):
+    upload = bucket.fail("hold", "PUT run/report.html")
+    place = ["--out", bucket.url("run"), "--staging", tmp_path / "staging", "--linger=0"]
+    server = start("server", small_job, *place, "--listen=127.0.0.1:0", "--monitor=127.0.0.1:0")
+    monitor = server.expect(r"monitor on (\S+)")[1]
+    address = server.expect(r"listening on (\S+)")[1]
+    server.expect("parameters")
+    assert code_of(f"{monitor}/readyz") == 200
+    start("worker", "--server", address, "--lanes=1").finish()
+    while code_of(f"{monitor}/healthz") == 200:
+        pass
+    assert [code_of(f"{monitor}/{path}") for path in ("livez", "readyz")] == [200, 200]
+    upload.lifted.set()
+    server.finish()
 
 
 def test_python_workers_from_the_users_image(image, plane, tmp_path):

@@ -2,7 +2,7 @@
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: accrual-server-0-6bc723e5
+  name: accrual-server-0-a2d43796
   labels:
     app.kubernetes.io/name: accrual
     app.kubernetes.io/instance: "accrual"
@@ -21,7 +21,7 @@ spec:
   template:
     metadata:
       labels:
-        accrual/revision: 6bc723e5
+        accrual/revision: a2d43796
         accrual/shard: "0"
         app.kubernetes.io/component: server
         app.kubernetes.io/instance: accrual

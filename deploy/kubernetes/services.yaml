@@ -14,7 +14,7 @@ spec:
     app.kubernetes.io/instance: "accrual"
     app.kubernetes.io/component: server
     # Keeps new Pods from dialling a server of another job that is still writing its checkpoint.
-    accrual/revision: "6bc723e5"
+    accrual/revision: "a2d43796"
   ports:
     - {name: grpc, port: 7070, targetPort: grpc}
 ---

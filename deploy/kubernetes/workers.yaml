@@ -2,7 +2,7 @@
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: accrual-worker-6bc723e5
+  name: accrual-worker-a2d43796
   labels:
     app.kubernetes.io/name: accrual
     app.kubernetes.io/instance: "accrual"
@@ -24,11 +24,11 @@ spec:
       - action: FailJob
         onExitCodes: {containerName: worker, operator: In, values: [3]}
       - action: FailIndex
-        onExitCodes: {containerName: worker, operator: In, values: [4]}
+        onExitCodes: {containerName: worker, operator: In, values: [4, 63]}
   template:
     metadata:
       labels:
-        accrual/revision: 6bc723e5
+        accrual/revision: a2d43796
         app.kubernetes.io/component: worker
         app.kubernetes.io/instance: accrual
         app.kubernetes.io/name: accrual

@@ -30,10 +30,16 @@ def field(pod, path):
     return functools.reduce(dict.__getitem__, path.split("."), pod)
 
 
-def environment(pod):
+def environment(pod, secrets=None):
+    """`secrets` has each Secret's texts by their keys."""
     variables = {}
     for entry in pod["spec"]["containers"][0].get("env", []):
-        if source := entry.get("valueFrom"):
+        source = entry.get("valueFrom", {})
+        if reference := source.get("secretKeyRef"):
+            secret = secrets[reference["name"]]
+            if reference["key"] in secret or not reference.get("optional"):
+                variables[entry["name"]] = secret[reference["key"]]
+        elif source:
             variables[entry["name"]] = field(pod, source["fieldRef"]["fieldPath"])
         else:
             variables[entry["name"]] = expand(entry.get("value", ""), variables)
@@ -41,7 +47,7 @@ def environment(pod):
 
 
 class Container:
-    def __init__(self, pod, folder, package, mounts, network, hosts):
+    def __init__(self, pod, folder, package, mounts, network, hosts, secrets):
         """`mounts` has (the host's folder, the container's, whether it is read-only)."""
         self._root, self._log = folder / "root", folder / "log"
         (self._root / "etc").mkdir(parents=True)
@@ -54,7 +60,7 @@ class Container:
         (container,) = spec["containers"]
         security = spec["securityContext"] | container["securityContext"]
         groups = f"--groups={security['fsGroup']}" if "fsGroup" in security else "--clear-groups"
-        variables = environment(pod)
+        variables = environment(pod, secrets)
         self._as_user = [
             *("setpriv", f"--reuid={security['runAsUser']}", f"--regid={security['runAsGroup']}"),
             *(groups, "--no-new-privs", "--bounding-set=-all", "env", "-i"),

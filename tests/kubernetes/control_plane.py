@@ -12,7 +12,7 @@ import time
 from tests.cluster import reserve_port
 from tests.harness import TIMEOUT
 
-CONTROLLERS = "job,serviceaccount,endpointslice,garbagecollector,pvc-protection"
+CONTROLLERS = "job,serviceaccount,endpointslice,garbagecollector,pvc-protection,disruption"
 POLL_SECONDS = 0.1
 
 
@@ -142,7 +142,11 @@ class ControlPlane(contextlib.ExitStack):
 class Namespace:
     """A new namespace, which enforces the `restricted` Pod Security level."""
 
-    _GROUPS = (("jobs", "apis/batch/v1"), ("endpointslices", "apis/discovery.k8s.io/v1"))
+    _GROUPS = (
+        ("jobs", "apis/batch/v1"),
+        ("endpointslices", "apis/discovery.k8s.io/v1"),
+        ("poddisruptionbudgets", "apis/policy/v1"),
+    )
 
     def __init__(self, plane):
         self.plane = plane

@@ -1,5 +1,6 @@
 """Does the scheduler's, the kubelet's and the DNS server's part for one namespace."""
 
+import base64
 import contextlib
 import datetime
 import math
@@ -10,7 +11,7 @@ import time
 from tests.kubernetes import volumes
 from tests.kubernetes.container import Container
 from tests.kubernetes.control_plane import POLL_SECONDS, ApiError
-from tests.kubernetes.network import Network, inside
+from tests.kubernetes.network import Network, Relay, inside
 from tests.kubernetes.probes import Probes
 
 
@@ -60,6 +61,8 @@ class Node(contextlib.ExitStack):
         self.namespace, self._folder, self._package = namespace, folder, package
         # By an image's name: what it has besides the package, as mounts.
         self.images = {}
+        # While it is, new Pods stay pending.
+        self.cordoned = False
         self._pods = {}
         self._hosts = ""
         self._failure = None
@@ -78,6 +81,11 @@ class Node(contextlib.ExitStack):
     def pods(self, part=""):
         """Those with that in their name, oldest first."""
         return [pod for pod in list(self._pods.values()) if part in pod.name]
+
+    def expose(self, port):
+        """Returns the address at which Pods reach that port of the host's loopback."""
+        self.enter_context(Relay(self._network.node, self._network.address, port))
+        return f"{self._network.address}:{port}"
 
     def claim_folder(self, name):
         claim = self.namespace.request("GET", f"persistentvolumeclaims/{name}")
@@ -132,7 +140,7 @@ class Node(contextlib.ExitStack):
         grace = metadata.get("deletionGracePeriodSeconds")
         pod = self._pods.get(metadata["uid"])
         if not pod:
-            if grace is not None or not self._bind(path, metadata["name"]):
+            if grace is not None or self.cordoned or not self._bind(path, metadata["name"]):
                 return
             pod = self._pods[metadata["uid"]] = self._launch(manifest)
         if not pod.ended:
@@ -160,7 +168,14 @@ class Node(contextlib.ExitStack):
         )
         mounts += self.images.get(manifest["spec"]["containers"][0]["image"], [])
         network, address = self._network.attach()
-        container = Container(manifest, folder, self._package, mounts, network, self._hosts)
+        secrets = {
+            name: {key: base64.b64decode(text).decode() for key, text in secret["data"].items()}
+            for name, secret in self.namespace.list("secrets").items()
+            if secret["type"] == "Opaque"
+        }
+        container = Container(
+            manifest, folder, self._package, mounts, network, self._hosts, secrets
+        )
         return Pod(manifest, container, network, address)
 
     def _tend(self, pod, path, grace):

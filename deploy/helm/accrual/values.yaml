@@ -15,8 +15,10 @@ data:
   volume: {}
   subPath: ""
   mountPath: /data
+  # Or s3://BUCKET/FOLDER, which needs no volume.
+  url: ""
 
-# The output folder with the checkpoints. Without existingClaim, each server gets a claim.
+# The output folder with the checkpoints. Without existingClaim or url, each server gets a claim.
 storage:
   size: 10Gi
   # Empty is the cluster's default.
@@ -24,15 +26,31 @@ storage:
   # All servers share one folder of this claim: subPath, or else the release's name.
   existingClaim: ""
   subPath: ""
+  # Or s3://BUCKET/FOLDER, which needs no volume.
+  url: ""
+
+# For s3:// paths, here or in the job.
+objectStore:
+  # Empty is Amazon S3.
+  endpoint: ""
+  region: ""
+  # One with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. A service account's role needs none.
+  existingSecret: ""
+  # Of each Pod's cache of objects, on its node's disk.
+  cacheSize: 8Gi
 
 servers:
   count: 1
+  # 1 gives each shard a second server. That takes storage.url, or a ReadWriteMany existingClaim.
+  standbys: 0
+  # With false, a shard's two servers share a node if no other has room.
+  separateNodes: true
   # Empty is images.cpu.
   image: ""
   env: []
   resources:
     requests: {cpu: "1", memory: 1Gi}
-  # Crashes of each shard. Evictions and deletions do not count.
+  # Crashes of each server. Evictions and deletions do not count.
   retries: 6
   # Must fit a checkpoint.
   gracePeriodSeconds: 120
@@ -110,6 +128,10 @@ timeouts:
   linger: 30
   # A server that does not answer its probe for this long is replaced.
   unresponsive: 300
+  # A server waits this long for a bucket that is down.
+  store: 3600
+  # A primary holds a drain up for this long while it has no standby.
+  drain: 900
   # The limit of the whole run, also for Pods that never start; 0 is none.
   deadline: 0
 

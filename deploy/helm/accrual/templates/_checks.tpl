@@ -25,9 +25,10 @@
 {{- if and .Values.storage.subPath (not .Values.storage.existingClaim) }}
   {{- fail "storage.subPath is a folder of storage.existingClaim; set that too" }}
 {{- end }}
+{{- include "accrual.storeChecks" . }}
 {{- range .Values.servers.env }}
   {{- if eq .name "ACCRUAL_OVERWRITE" }}
-    {{- fail "with ACCRUAL_OVERWRITE, each replaced server would discard the run; delete the claims or change storage.subPath instead" }}
+    {{- fail "with ACCRUAL_OVERWRITE, each replaced server would discard the run; delete the claims, or change storage.subPath or storage.url instead" }}
   {{- end }}
 {{- end }}
 {{- if and (ne .Values.security.serverName "accrual-server") (not .Values.security.existingSecret) }}

@@ -8,14 +8,14 @@ A Job's Pod template cannot be changed, so this hash is in each Job's name, and 
 the Job. All Jobs share it: new servers are of no use beside workers that have ended, nor the reverse.
 */}}
 {{- define "accrual.revision" -}}
-{{- $server := include "accrual.serverSpec" (dict "root" . "shard" 0 "revision" "") }}
+{{- $server := include "accrual.serverSpec" (dict "root" . "shard" 0 "twin" "server" "revision" "") }}
 {{- $workers := include "accrual.workerSpec" (dict "root" . "revision" "") }}
 {{- list .Values.job $server $workers | toJson | sha256sum | trunc 8 }}
 {{- end }}
 
-{{/* Takes root and shard. The kubelet fills the namespace in, so plain manifests fit any. */}}
+{{/* Takes root, shard and twin. The kubelet fills the namespace in, so plain manifests fit any. */}}
 {{- define "accrual.address" -}}
-server-{{ .shard }}.{{ .root.Release.Name }}.$(POD_NAMESPACE).svc:7070
+{{ .twin }}-{{ .shard }}.{{ .root.Release.Name }}.$(POD_NAMESPACE).svc:7070
 {{- end }}
 
 {{- define "accrual.secretName" -}}

@@ -38,7 +38,10 @@ securityContext:
   {{- toYaml .Values.securityContext | nindent 2 }}
 {{- end }}
 
-{{/* Takes root, role and own, a dict of the role's variables. The user's replace the chart's. */}}
+{{/*
+Takes root, role and own, a dict of the role's variables, in which a dict is a valueFrom. The user's
+replace the chart's.
+*/}}
 {{- define "accrual.env" -}}
 {{- $values := .root.Values }}
 {{- $env := merge .own (dict
@@ -67,7 +70,11 @@ securityContext:
 {{- range $name, $value := $env }}
 {{- if not (hasKey $given $name) }}
 - name: {{ $name }}
+  {{- if kindIs "map" $value }}
+  valueFrom: {{ toJson $value }}
+  {{- else }}
   value: {{ toString $value | toJson }}
+  {{- end }}
 {{- end }}
 {{- end }}
 {{- with .role.env }}

@@ -5,8 +5,12 @@
 {{- $workers := $values.workers }}
 {{- $program := include "accrual.workerProgram" $root | fromJson }}
 {{- $role := dict "root" $root "role" (set (deepCopy $workers) "env" $program.env) }}
+{{- $leaders := list }}
+{{- range include "accrual.twins" $root | splitList " " }}
+  {{- $leaders = append $leaders (include "accrual.address" (dict "root" $root "shard" 0 "twin" .)) }}
+{{- end }}
 {{- $env := dict
-  "ACCRUAL_SERVER" (include "accrual.address" (dict "root" $root "shard" 0))
+  "ACCRUAL_SERVER" (join "," $leaders)
   "ACCRUAL_NAME" "$(POD_NAME)"
   "ACCRUAL_JOB_OVER_CODE" 3
   "ACCRUAL_NO_SERVER_CODE" 4 }}
@@ -33,6 +37,13 @@
 {{- if $data }}
   {{- $_ := set $env "ACCRUAL_DATA_ROOT" $values.data.mountPath }}
 {{- end }}
+{{- with $values.data.url }}
+  {{- $_ := set $env "ACCRUAL_DATA_ROOT" (replace "$" "$$" .) }}
+{{- end }}
+{{- /* Workers never see the output, so they get no keys for that alone. */}}
+{{- if include "accrual.readsBucket" $root }}
+  {{- $env = merge $env (include "accrual.storeEnv" $root | fromJson) }}
+{{- end }}
 {{- $labels := dict "app.kubernetes.io/component" "worker" "accrual/revision" .revision -}}
 completionMode: Indexed
 {{- /* By index, or else each lost spot node would double the wait for every later replacement. */}}
@@ -45,9 +56,9 @@ podFailurePolicy:
     {{- include "accrual.ignoreInterruptions" "worker" | nindent 4 }}
     - action: FailJob
       onExitCodes: {containerName: worker, operator: In, values: [3]}
-    {{- /* It found no server, and each retry would hold GPUs for as long again. */}}
+    {{- /* 4 found no server, and each retry would hold GPUs for as long again. 63 computes wrongly. */}}
     - action: FailIndex
-      onExitCodes: {containerName: worker, operator: In, values: [4]}
+      onExitCodes: {containerName: worker, operator: In, values: [4, 63]}
 template:
   metadata:
     {{- include "accrual.podMetadata" (merge (dict "labels" $labels) $role) | nindent 4 }}

@@ -1,4 +1,4 @@
-{{- if not .Values.storage.existingClaim }}
+{{- if not (or .Values.storage.existingClaim .Values.storage.url) }}
 {{- range $shard := until (int .Values.servers.count) }}
 ---
 apiVersion: v1

@@ -10,7 +10,7 @@ spec:
     matchLabels:
       {{- include "accrual.labels" . | nindent 6 }}
       app.kubernetes.io/component: server
-  podTargetLabels: [app.kubernetes.io/instance, accrual/shard]
+  podTargetLabels: [app.kubernetes.io/instance, accrual/shard{{ if .Values.servers.standbys }}, accrual/twin{{ end }}]
   podMetricsEndpoints:
     - {port: monitor, path: /metrics, interval: {{ quote .Values.podMonitor.interval }}}
 {{- end }}

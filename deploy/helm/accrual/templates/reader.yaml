@@ -1,4 +1,4 @@
-{{- if .Values.reader.enabled }}
+{{- if and .Values.reader.enabled (not .Values.storage.url) }}
 {{- $role := dict "root" . "role" .Values.servers -}}
 apiVersion: v1
 kind: Pod

@@ -1,10 +1,11 @@
 {{- $revision := include "accrual.revision" . }}
 {{- range $shard := until (int .Values.servers.count) }}
+{{- range $twin := include "accrual.twins" $ | splitList " " }}
 ---
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: {{ $.Release.Name }}-server-{{ $shard }}-{{ $revision }}
+  name: {{ $.Release.Name }}-{{ $twin }}-{{ $shard }}-{{ $revision }}
   labels:
     {{- include "accrual.labels" $ | nindent 4 }}
     app.kubernetes.io/component: server
@@ -14,5 +15,6 @@ spec:
   {{- with int $.Values.timeouts.deadline }}
   activeDeadlineSeconds: {{ . }}
   {{- end }}
-  {{- include "accrual.serverSpec" (dict "root" $ "shard" $shard "revision" $revision) | nindent 2 }}
+  {{- include "accrual.serverSpec" (dict "root" $ "shard" $shard "twin" $twin "revision" $revision) | nindent 2 }}
+{{- end }}
 {{- end }}
