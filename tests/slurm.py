@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from tests.harness import TIMEOUT
+from tests.kubernetes.network import Relay
 
 PROGRAMS = ["ip", "mungekey", "munged", "nsenter", "sbatch", "slurmctld", "slurmd", "unshare"]
 
@@ -102,6 +103,11 @@ class Slurm:
 
     def log(self):
         return (self._folder / "log").read_text()
+
+    def expose(self, port):
+        """Lets the nodes reach that port of the host's loopback, until the block ends."""
+        with open(f"/proc/{self._init}/ns/net") as namespace:
+            return Relay(namespace, "127.0.0.1", port)
 
     def run(self, *command, cwd="/", check=True, **variables):
         """Runs a command on the node."""

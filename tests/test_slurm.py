@@ -47,6 +47,18 @@ wait $!
 # Slurm's linuxproc cannot find, and so cannot end, a process with a space in its own name.
 HELD = ["the scripts/held"]
 
+# The same for a job with a standby, which has caught up before the first round.
+TWINS_WORKER = """
+[ -e free ] && exec accrual worker
+log=slurm-$SLURM_JOB_ID.out
+until [ $SLURM_PROCID = 0 ] || grep -q 'ready to take over' $log; do sleep 0.05; done
+accrual worker &
+until grep -q 'epoch 1/' $log; do sleep 0.01; done
+kill -STOP $!
+echo "task $SLURM_PROCID holds worker $!"
+wait $!
+"""
+
 # Reports what a worker would be given, and does no work.
 PROBE = """#!/bin/bash
 [ "$CUDA_DEVICE_ORDER" = PCI_BUS_ID ] && echo "in Slurm's order"
@@ -99,11 +111,11 @@ def out(home):
 
 @pytest.fixture
 def submit(slurm, job_file, home, out):
-    def submit_script(*options, script="train", job=job_file, worker=(), **variables):
+    def submit_script(*options, script="train", job=job_file, to=out.name, worker=(), **variables):
         path = f"{home}/bin:{os.environ['PATH']}"
         return slurm.submit(
             *("--ntasks=2", "--time=60", *options, f"the scripts/{script}.sbatch"),
-            *((job, out.name, *worker) if job else (out.name, "--", *worker)),
+            *((job, to, *worker) if job else (to, "--", *worker)),
             cwd=home,
             **{"PATH": path, "ACCRUAL_LANES": 1} | variables,
         )
@@ -114,6 +126,31 @@ def submit(slurm, job_file, home, out):
 
 def held_workers(job):
     return [job.expect(rf"task {task} holds worker (\d+)")[1] for task in range(2)]
+
+
+def servers(slurm):
+    """The node of each server by its process id, the first server's before the second's."""
+    search = "grep -lz ^--address-file= /proc/[0-9]*/cmdline"
+    pids = re.findall(r"\d+", slurm.run("bash", "-c", search, check=False).stdout)
+    found = []
+    for pid in pids:
+        text = slurm.run("cat", f"/proc/{pid}/cmdline", f"/proc/{pid}/environ").stdout
+        if text.startswith("accrual\0"):
+            found.append(
+                ("--standby-for" in text, pid, re.search(r"SLURMD_NODENAME=(\w+)", text)[1])
+            )
+    return {pid: node for _, pid, node in sorted(found)}
+
+
+def kill_the_leader(slurm, submit, *options, **settings):
+    """Returns a job whose standby has taken over, its held workers, and its servers' nodes."""
+    settings |= {"ACCRUAL_STANDBYS": 1, "ACCRUAL_MIN_WORKERS": 2}
+    job = submit(*options, worker=["bash", "-c", TWINS_WORKER], **settings)
+    workers, nodes = held_workers(job), servers(slurm)
+    slurm.run("bash", "-c", f"kill -KILL {next(iter(nodes))}")
+    job.expect("a server exited with 137; starting another")
+    job.expect("(?s)with none undone.*ready to take over")
+    return job, workers, list(nodes.values())
 
 
 def resume(job, home, out, expected):
@@ -194,6 +231,57 @@ def test_a_worker_that_hung_is_started_again(submit, out, expected):
     assert model_bytes(out) == model_bytes(expected)
 
 
+def test_a_barred_worker_is_not_started_again(submit, out):
+    barred = "[ $SLURM_PROCID = 0 ] && exec accrual worker; echo started >>barred; exit 63"
+    log = submit(worker=["bash", "-c", barred], ACCRUAL_SET="training.epochs=1").finish()
+    assert "task 1: Exited with exit code 63" in log
+    assert (out.parent / "barred").read_text() == "started\n"
+
+
+def test_a_server_that_dies_is_started_again_and_overwrites_once(slurm, submit, out, expected):
+    job = submit(worker=HELD, ACCRUAL_OVERWRITE="true")
+    workers = held_workers(job)
+    (server,) = servers(slurm)
+    slurm.run("bash", "-c", f"kill -KILL {server}; kill -CONT {' '.join(workers)}")
+    assert "resuming from the checkpoint" in job.finish()
+    assert model_bytes(out) == model_bytes(expected)
+
+
+def test_a_standby_on_another_node_outlives_the_leader(slurm, submit, out, expected):
+    options = ["--partition=gpu", "--nodes=2", "--ntasks-per-node=1", "--gpus-per-task=1"]
+    job, workers, nodes = kill_the_leader(slurm, submit, *options, ACCRUAL_DEVICE="cpu")
+    assert nodes == ["gpu1", "gpu2"]
+    slurm.run("bash", "-c", f"kill -CONT {' '.join(workers)}")
+    log = job.finish()
+    assert "resuming from the checkpoint" not in log
+    assert log.count("starting another") == 1
+    assert model_bytes(out) == model_bytes(expected)
+
+
+def test_a_standby_that_leads_writes_the_checkpoint_of_a_requeue(
+    slurm, submit, home, out, expected
+):
+    job, _, _ = kill_the_leader(slurm, submit, "--partition=gpu", "--nodes=2", ACCRUAL_LEASE=4)
+    slurm.run("scontrol", "requeue", job.id)
+    resume(job, home, out, expected)
+
+
+def test_a_run_in_a_bucket_is_requeued_with_both_servers(slurm, submit, home, bucket, expected):
+    settings = bucket.environment | {"ACCRUAL_STAGING": home / "staging", "ACCRUAL_OVERWRITE": "y"}
+    with slurm.expose(int(bucket.endpoint.rpartition(":")[2])):
+        job, _, nodes = kill_the_leader(slurm, submit, to=bucket.url("run"), **settings)
+        assert nodes == ["node", "node"]
+        slurm.run("scancel", "--batch", "--signal=USR1", job.id)
+        job.await_requeue()
+        updates = json.loads(bucket.get("run/summary.json"))["updates"]
+        assert 0 < updates < summary(expected)["updates"]
+        (home / "free").touch()
+        job.release()
+        assert f"resuming from the checkpoint of update {updates}\n" in job.finish()
+    assert bucket.get("run/model.safetensors") == model_bytes(expected)
+    assert not any(path.is_dir() for path in [*home.glob(".slurm-*"), *home.glob("s3:")])
+
+
 def test_a_worker_that_always_hangs_is_given_up(submit):
     job = submit(worker=["bash", "-c", "exit 62"], ACCRUAL_MAX_RESTARTS=2)
     assert job.finish("FAILED", 1).count("hung; starting another") == 2 * 2
@@ -238,8 +326,9 @@ def test_a_job_needs_no_openssl_and_is_plain_only_if_told(submit, home, out):
         ({"ACCRUAL_SET": "optimizer.lr=1e30"}, 1, "NaN"),
         ({"ACCRUAL_DATA_ROOT": "/nowhere"}, 1, "no worker is left"),
         ({"ACCRUAL_TLS_CERT": "cert.pem"}, 2, "set ACCRUAL_TLS_CA"),
+        ({"ACCRUAL_STANDBYS": 2}, 2, "must be 0 or 1"),
     ],
-    ids=["bad job", "diverges", "no data", "no issuer"],
+    ids=["bad job", "diverges", "no data", "no issuer", "two standbys"],
 )
 def test_a_failure_ends_the_job_with_its_code(submit, out, variables, code, message):
     job = submit(**variables)
