@@ -20,7 +20,8 @@ Table = list[list[str]]
 
 
 def read_metrics(out: Path, event: str) -> list[dict[str, Any]]:
-    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    *whole, _ = (out / "metrics.jsonl").read_text().split("\n")  # One may be half written.
+    lines = map(json.loads, whole)
     return [line for line in lines if line["event"] == event]
 
 
@@ -81,7 +82,7 @@ def ratios(above: list[float], below: list[float]) -> list[float]:
     return [a / b for a, b in zip(above, below, strict=True)]
 
 
-def run_parts(description: str | None, parts: list[Callable[[int], Table]]) -> None:
+def run_parts(description: str | None, parts: list[Callable[[int], Table]], runs: int = 5) -> None:
     """A benchmark's command line. Each part fills the section of its name in performance.md.
 
     A table names its hardware only if that is not the one in the page's section `hardware`.
@@ -89,7 +90,7 @@ def run_parts(description: str | None, parts: list[Callable[[int], Table]]) -> N
     by_name = {part.__name__: part for part in parts}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--parts", nargs="+", choices=list(by_name), default=list(by_name))
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=runs)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # The peers could use no more.

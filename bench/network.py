@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+OWN_ADDRESS = "10.79.255.254"
+
 
 def run(command: str) -> None:
     subprocess.run(command.split(), check=True)
@@ -43,6 +45,12 @@ class Network:
         for link in [*self._addresses, "switch"]:
             run(f"ip link delete {link}")
         run("umount --lazy /etc/hosts /run")
+
+    def join(self) -> None:
+        """Puts this program on the network too, at OWN_ADDRESS."""
+        # Or the bridge would take a host's hardware address, and change it at that one's partition.
+        run("ip link set switch address 02:00:00:00:00:01")
+        run(f"ip addr add {OWN_ADDRESS}/16 dev switch")
 
     def add(self, host: str) -> None:
         run(f"ip netns add {host}")

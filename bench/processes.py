@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.common import BINARY, ROOT
+from bench.common import BINARY, ROOT, read_metrics
 from bench.network import Network
 
 Process = subprocess.Popen[bytes]
@@ -23,6 +23,27 @@ def wait_for[T](probe: Callable[[], T | None], seconds: float = 300) -> T:
             raise TimeoutError
         time.sleep(0.05)
     return result
+
+
+def first_update_after(out: Path, event: str, since: float) -> float:
+    """Each of these events is followed by a progress line at the next update."""
+
+    def probe() -> float | None:
+        marks = [line["time"] for line in read_metrics(out, event) if line["time"] > since]
+        later = (line["time"] for line in read_metrics(out, "progress"))
+        return next((moment for moment in later if marks and moment > marks[0]), None)
+
+    return wait_for(probe) - since
+
+
+def children(pid: int) -> dict[int, list[str]]:
+    """Each child's arguments, by its process id."""
+    found = {}
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended, or its child.
+            for child in (thread / "children").read_text().split():
+                found[int(child)] = Path(f"/proc/{child}/cmdline").read_text().split("\0")
+    return found
 
 
 def memory_mb(pid: int, kind: str) -> float:
@@ -41,12 +62,13 @@ class Job:
     def __init__(self, folder: Path, stack: contextlib.ExitStack, arguments: list[str]) -> None:
         self.out = folder / "out"
         self._address = folder / "address"
+        self._log = folder / "log"
         self._stack = stack
         self._arguments = arguments
 
     def start(self, *command: str) -> Process:
-        quiet = subprocess.DEVNULL
-        process = subprocess.Popen(command, stdout=quiet, stderr=quiet)
+        with self._log.open("a") as log:
+            process = subprocess.Popen(command, stdout=log, stderr=log)
         self._stack.callback(process.wait)
         self._stack.callback(process.kill)
         return process
@@ -88,6 +110,10 @@ class Job:
     def address(self) -> str:
         """Empty until there is a server."""
         return self._address.read_text().strip() if self._address.exists() else ""
+
+    def log(self) -> str:
+        """Of all of its processes."""
+        return self._log.read_text()
 
     def summary(self) -> dict[str, Any]:
         return dict(json.loads((self.out / "summary.json").read_text()))

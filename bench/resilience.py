@@ -3,9 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -14,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.common import FASHION_MNIST, Table, in_turns, ratios, read_metrics, run_parts, spread
-from bench.processes import Job, Process, job, wait_for
+from bench.common import Table, in_turns, ratios, read_metrics, run_parts, spread
+from bench.processes import Job, Process, first_update_after, job, wait_for
+from bench.torchrun import Step, torchrun
 
 ENDLESS = ("training.epochs=100000", "data.validation=null")
 TINY_JOB = """
@@ -27,17 +25,6 @@ checkpoint: {every_seconds: 1}
 """
 
 
-def first_update_after(run: Job, event: str, since: float) -> float:
-    """Each of these events is followed by a progress line at the next update."""
-
-    def probe() -> float | None:
-        marks = [line["time"] for line in read_metrics(run.out, event) if line["time"] > since]
-        later = (line["time"] for line in read_metrics(run.out, "progress"))
-        return next((moment for moment in later if marks and moment > marks[0]), None)
-
-    return wait_for(probe) - since
-
-
 def kill_a_worker() -> float:
     with job("quickstart", *ENDLESS) as run:
         run.server()
@@ -45,7 +32,7 @@ def kill_a_worker() -> float:
         run.wait_for_updates(150)
         killed = time.time()
         workers[1].kill()
-        return first_update_after(run, "left", killed)
+        return first_update_after(run.out, "left", killed)
 
 
 def restart_the_server() -> float:
@@ -58,37 +45,20 @@ def restart_the_server() -> float:
         time.sleep(2)  # Until the workers' pause between tries is at its longest.
         started = time.time()
         run.server()
-        return first_update_after(run, "resume", started)
+        return first_update_after(run.out, "resume", started)
 
 
 def kill_a_torchrun_worker() -> float:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "steps")
-        log.touch()
+    with torchrun() as peer:
 
-        def steps_of_rank_1() -> list[tuple[float, int]]:
-            rows = [line.split() for line in log.read_text().split("\n")[:-1]]
-            return [(float(moment), int(pid)) for moment, rank, pid in rows if rank == "1"]
+        def steps_of_rank_1() -> list[Step]:
+            return [step for step in peer.steps() if step.rank == 1]
 
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        command += ["--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-        command += ["--local-addr=127.0.0.1", f"--log-dir={folder}"]
-        command += ["--module", "bench.torchrun_train", FASHION_MNIST, folder]
-        # With a shared store, a restart can take more than a minute.
-        settings = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        with subprocess.Popen(
-            command, env=os.environ | settings, stderr=subprocess.DEVNULL
-        ) as peer:
-            try:
-                victim = wait_for(lambda: steps_of_rank_1()[150:])[0][1]
-                killed = time.time()
-                os.kill(victim, signal.SIGKILL)
-                steps = wait_for(lambda: [step for step in steps_of_rank_1() if step[1] != victim])
-            finally:
-                peer.terminate()
-        return steps[0][0] - killed
+        victim = wait_for(lambda: steps_of_rank_1()[150:])[0].pid
+        killed = time.time()
+        os.kill(victim, signal.SIGKILL)
+        steps = wait_for(lambda: [step for step in steps_of_rank_1() if step.pid != victim])
+    return steps[0].time - killed
 
 
 def recovery(runs: int) -> Table:

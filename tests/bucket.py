@@ -222,7 +222,11 @@ class Bucket(contextlib.ExitStack):
     """
 
     def __init__(
-        self, store: Store, name: str | None = None, tls: ssl.SSLContext | None = None
+        self,
+        store: Store,
+        name: str | None = None,
+        tls: ssl.SSLContext | None = None,
+        host: str = "127.0.0.1",
     ) -> None:
         super().__init__()
         self.store, self.name = store, name or f"test-{secrets.token_hex(6)}"
@@ -232,14 +236,14 @@ class Bucket(contextlib.ExitStack):
         if name is None:
             store.request("PUT", f"/{self.name}")
             self.callback(store.request, "DELETE", f"/{self.name}", allowed=409)
-        proxy = self.enter_context(_Proxy(("127.0.0.1", 0), _Handler))
+        proxy = self.enter_context(_Proxy((host, 0), _Handler))
         proxy.bucket = self
         if tls:
             proxy.socket = tls.wrap_socket(proxy.socket, server_side=True)
         threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
         self.callback(proxy.shutdown)
         self.callback(self.heal)
-        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{proxy.server_address[1]}"
+        self.endpoint = f"{'https' if tls else 'http'}://{host}:{proxy.server_address[1]}"
         self.environment = environment(self.endpoint)
 
     def url(self, key: str = "") -> str:
