@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -40,6 +41,7 @@ def files_of(out):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "tables"])
 def test_any_server_may_be_killed_or_frozen(tmp_path, small_job, twins, kind):
     path = small_job if kind == "dense" else click_job(tmp_path / "clicks")
@@ -116,6 +118,7 @@ def test_a_frozen_standby_is_dropped_and_cannot_take_over(small_job, twins):
     assert f"its primary is {job.addresses[0]}" in accrual("status", job.all_addresses[1]).stdout
 
 
+@pytest.mark.slow
 def test_without_both_servers_the_job_returns_to_a_checkpoint(tmp_path, small_job, twins):
     settings = sets("training.epochs=40", "checkpoint.every_rounds=20")
     train(small_job, tmp_path / "baseline", *settings)
@@ -160,6 +163,29 @@ def test_a_standby_that_could_not_take_over_is_refused(tmp_path, small_job, serv
     assert "another server is using" in accrual("server", small_job, *replacing, code=2).stderr
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("store")
+def test_a_bucket_settles_who_leads(tmp_path, small_job, twins, bucket):
+    settings = sets("training.epochs=60", RARELY)
+    train(small_job, tmp_path / "baseline", *settings)
+    job = twins(small_job, 2, *settings, "--lease=4", "--staging", tmp_path / "staging")
+    job.folders = [bucket.url("run")] * 2
+    workers = start_all(job)
+    kill(job.primary(1))
+    job.rejoin(job.await_takeover(1))
+    freeze(job.primary(0))
+    old = job.servers.pop(job.await_takeover(0))
+    assert "resuming from the checkpoint" not in finish_all(job, workers)
+
+    before = files_of(bucket.download("run", tmp_path / "out"))
+    thaw(old)
+    old.finish(64)
+    shutil.rmtree(tmp_path / "out")
+    assert files_of(bucket.download("run", tmp_path / "out")) == before
+    assert model_bytes(tmp_path / "out") == model_bytes(tmp_path / "baseline")
+    accrual("verify", bucket.url("run"), "--staging", tmp_path / "staging")
+
+
 def first_server(launcher):
     for pid, command in launcher.children().items():
         arguments = Path(f"/proc/{pid}/cmdline").read_text()
@@ -168,6 +194,7 @@ def first_server(launcher):
     raise AssertionError("shard 0 has no server")
 
 
+@pytest.mark.slow
 def test_train_restarts_either_server_and_stops_with_a_checkpoint(tmp_path, small_job, start):
     settings = sets("training.epochs=60", RARELY)
     train(small_job, tmp_path / "baseline", *settings)
@@ -201,6 +228,7 @@ with accrual.join(model, loader, optimizer=optimizer, epochs=150, slots=2) as jo
 """
 
 
+@pytest.mark.slow
 def test_a_script_finds_the_standby_too(tmp_path, start):
     (tmp_path / "train.py").write_text(SCRIPT)
     script = ["--workers=1", "--", sys.executable, tmp_path / "train.py"]

@@ -35,9 +35,7 @@ void History::Add(const Line& line) {
   } else if (event == "start" || event == "resume") {
     examples_per_epoch_ = std::max(1.0, line.Number("examples_per_epoch"));
     for (auto& [name, worker] : workers_) worker.present = 0;
-    AddEvent(
-        time, event,
-        event == "start" ? "started" : WithReason("resumed from a checkpoint", line.Text("cause")));
+    AddEvent(time, event, event == "start" ? "started" : WithReason("resumed", line.Text("cause")));
   } else if (event == "joined") {
     Worker& worker = Update(line, time);
     ++worker.joins;

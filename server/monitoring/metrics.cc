@@ -53,6 +53,7 @@ void AddProgress(const v1::JobStatus& status, Gauges& gauges) {
              status.checkpoint().seconds_ago());
   gauges.Add("checkpoint_failing", "1 if the latest attempt failed.",
              !status.checkpoint_error().empty());
+  gauges.Add("audited_rounds", "Rounds that other workers have repeated.", status.audited_rounds());
 }
 
 void AddWorkers(const v1::JobStatus& status, Gauges& gauges) {
@@ -89,9 +90,15 @@ std::string FormatMetrics(const v1::JobStatus& status, const History::Latest& la
               {"release", std::string(kRelease)},
               {"shard", absl::StrCat(status.shard())}});
   gauges.Add("shards", "Servers that share the model.", status.shards());
-  gauges.Add("incarnation", "Rises with each return to a checkpoint.", status.incarnation());
+  gauges.Add("incarnation", "Rises with each takeover or return to a checkpoint.",
+             status.incarnation());
   gauges.Add("updates", "Updates that the model includes.", status.updates());
-  if (status.shard() > 0) return gauges.ToText();
+  for (const v1::JobStatus::Standby& standby : status.standbys()) {
+    gauges.Add("standby_ready", "1 if that shard's standby can take over.", standby.ready(),
+               {{"shard", absl::StrCat(standby.shard())}});
+  }
+  // A standby does not train, and must raise no alert for that.
+  if (status.shard() > 0 || !status.primary().empty()) return gauges.ToText();
   gauges.Add("training", "1 while it trains, 0 while it waits or has stalled.",
              status.state().starts_with("training"));
   gauges.Add("epochs", "The epochs of the whole job.", status.epochs());
