@@ -151,6 +151,36 @@ absl::StatusOr<std::optional<CheckedJob>> LoadOwnJob(const ServerFlags& flags) {
   return job;
 }
 
+// Where two servers may hold a shard, a lock would not do: a frozen one keeps it for ever.
+bool UsesTerms(const ServerFlags& flags, const Disk& disk, const std::filesystem::path& out) {
+  return !flags.standby_for.empty() || IsBucket(out) || HasTerms(disk, flags.index());
+}
+
+struct Contender {
+  const ServerFlags& flags;
+  ServerRoles& roles;
+  BlockingQueue<Event>& events;
+  const Disk& disk;
+  std::filesystem::path& out;  // The disk's.
+  FileDescriptor& lock;
+};
+
+// Waits until this server is its shard's primary. Returns false if the job has finished instead.
+absl::StatusOr<bool> TakeShard(const Contender& server, std::optional<CheckedJob>& job) {
+  const ServerFlags& flags = server.flags;
+  const auto uses_terms = [&] { return UsesTerms(flags, server.disk, server.out); };
+  if (flags.index() == 0 && job && job->file.incomplete && (server.out.empty() || !uses_terms()))
+    RETURN_IF_ERROR(server.roles.AwaitScript(job->file, server.out));
+  const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out",
+                     &server.roles.waiting_events()};
+  // The lock's holder may get a standby meanwhile.
+  ASSIGN_OR_RETURN(server.lock,
+                   Await(flags, wait, server.events, [&]() -> absl::StatusOr<FileDescriptor> {
+                     return uses_terms() ? FileDescriptor() : LockShard(server.out, flags.index());
+                   }));
+  return uses_terms() ? server.roles.StandBy(job) : true;
+}
+
 absl::Status Run(ServerFlags flags, Console& console) {
   ASSIGN_OR_RETURN(const Address address, flags.ListenAddress());
   // The rest is for the dense weights, and for checkpoints and messages on their way.
@@ -169,10 +199,6 @@ absl::Status Run(ServerFlags flags, Console& console) {
   FileDescriptor lock;  // It must outlast the watcher, which writes the last file.
   MetricsWatcher watcher(*disk);
   const bool is_standby = !flags.standby_for.empty();
-  // Where two servers may hold a shard, a lock would not do: a frozen one keeps it for ever.
-  const auto uses_terms = [&] {
-    return is_standby || IsBucket(out) || HasTerms(*disk, flags.index());
-  };
   ASSIGN_OR_RETURN(
       const Credentials given,
       LoadServerCredentials(flags.credentials, /*follower=*/flags.index() > 0 || is_standby));
@@ -183,7 +209,7 @@ absl::Status Run(ServerFlags flags, Console& console) {
   };
   // Under `train`, a shard's two servers have one address for it. Otherwise it comes before any
   // wait, so that probes are answered during it.
-  const bool shares_monitor = flags.supervised && !out.empty() && uses_terms();
+  const bool shares_monitor = flags.supervised && !out.empty() && UsesTerms(flags, *disk, out);
   if (!shares_monitor) RETURN_IF_ERROR(open_monitor());
   const absl::Cleanup release_monitor = [&] { events.Close(); };
   ASSIGN_OR_RETURN(ListenOptions listen, PrepareToListen(flags, address, given, events));
@@ -198,21 +224,12 @@ absl::Status Run(ServerFlags flags, Console& console) {
   };
   EventLoop loop(*disk, events, table_memory);
   ServerRoles roles({flags, listen, supervisor_pipe, watcher, loop, console});
-  const bool leads = flags.index() == 0;
   bool has_led = false;
   absl::Status outcome = [&]() -> absl::Status {
-    if (leads && job && job->file.incomplete && (out.empty() || !uses_terms()))
-      RETURN_IF_ERROR(roles.AwaitScript(job->file, out));
-    if (uses_terms()) {
-      ASSIGN_OR_RETURN(const bool holds_shard, roles.StandBy(job));
-      if (!holds_shard) return absl::OkStatus();
-    } else {
-      const Wait wait = {"its folder", flags.lock_timeout, "stop it, or choose another with --out",
-                         &roles.waiting_events()};
-      ASSIGN_OR_RETURN(lock,
-                       Await(flags, wait, events, [&] { return LockShard(out, flags.index()); }));
-    }
-    if (!leads || !job) return roles.Follow(job);
+    ASSIGN_OR_RETURN(const bool holds_shard,
+                     TakeShard({flags, roles, events, *disk, out, lock}, job));
+    if (!holds_shard) return absl::OkStatus();
+    if (flags.index() > 0 || !job) return roles.Follow(job);
     if (const absl::Status status = shares_monitor ? open_monitor() : absl::OkStatus();
         !status.ok())
       spdlog::warn("{}", Printable(status.message()));

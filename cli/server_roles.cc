@@ -129,13 +129,15 @@ absl::Status ServerRoles::AwaitScript(JobFile& job, std::filesystem::path& out) 
     return wished.empty() ? DefaultFolder(whole) : std::filesystem::path(wished);
   };
   const bool launched = flags_.supervised || flags_.until_eof;
-  ScriptWaiter waiter(
-      job, context_.loop.runtime().clock,
-      {.default_slots = launched ? std::optional(flags_.min_workers) : std::nullopt,
-       .open_folder = [&](const auto&... place) { return OpenFolder(folder_of(place...), flags_.serving.bucket); },
-       .overwrite = flags_.serving.overwrite,
-       .worker_timeout = flags_.worker_timeout,
-       .shards = flags_.shards()});
+  ScriptWaiter waiter(job, context_.loop.runtime().clock,
+                      {.default_slots = launched ? std::optional(flags_.min_workers) : std::nullopt,
+                       .open_folder =
+                           [&](const auto&... place) {
+                             return OpenFolder(folder_of(place...), flags_.serving.bucket);
+                           },
+                       .overwrite = flags_.serving.overwrite,
+                       .worker_timeout = flags_.worker_timeout,
+                       .shards = flags_.shards()});
   RETURN_IF_ERROR(Run(waiter));
   events_ = waiter.TakeEvents();
   if (flags_.serving.out.empty()) out = folder_of(job.job, waiter.out());
@@ -161,6 +163,7 @@ absl::StatusOr<bool> ServerRoles::StandBy(std::optional<CheckedJob>& job) {
                    .can_dial = can_dial,
                    .connect_timeout = flags_.connect_timeout,
                    .lock_timeout = flags_.lock_timeout,
+                   .store_timeout = flags_.serving.bucket.timeout_seconds,
                    .dial = std::bind_front(&LearnedAddresses::Prefer, redialer.learned())});
   loop.Follow(std::move(redialer));
   const absl::Status outcome = Run(standby);
@@ -276,7 +279,7 @@ absl::Status ServerRoles::Lead(CheckedJob& job) {
 }
 
 absl::Status ServerRoles::Release(absl::Status outcome) {
-  if (!terms_ || !terms_->Release() || outcome.ok()) return outcome;
+  if (!terms_ || !terms_->Release() || outcome.ok() || absl::IsCancelled(outcome)) return outcome;
   return WithExitCode(
       absl::UnavailableError(absl::StrCat("another server has taken shard ", flags_.index(),
                                           " over; started again, this one becomes its standby")),

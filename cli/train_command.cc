@@ -12,6 +12,7 @@
 #include "common/base/status.h"
 #include "common/store/object_url.h"
 #include "launcher/supervisor.h"
+#include "server/bucket/open_folder.h"
 #include "server/schedule/shard_layout.h"
 
 namespace accrual {
@@ -116,6 +117,7 @@ absl::Status Run(const Flags& flags, const CLI::App& app, Console& console) {
                     .workers = workers,
                     .command = flags.command,
                     .max_restarts = flags.max_restarts,
+                    .store_seconds = IsBucket(serving.out) ? serving.bucket.timeout_seconds : 0,
                     .monitor = serving.monitor},
                    console);
 }

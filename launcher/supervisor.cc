@@ -86,13 +86,15 @@ class Supervisor {
   absl::Status Run() {
     ASSIGN_OR_RETURN(Child first, Start(0));
     processes_.front() = {std::move(first), /*started=*/true};
+    const auto grace_ms =
+        static_cast<int>(std::min(kCheckpointGraceMs + 1000 * plan_.store_seconds, 1e9));
     // After a stop, a standby that was just taking over may still write its checkpoint.
-    while (leader().running() || (stop_ && other_leader().running())) {
+    while (leader().running() || (stop_ && !finished_ && other_leader().running())) {
       std::vector<pollfd> watched = {{signals_.get(), POLLIN, 0}};
       for (const Process& process : processes_)
         watched.push_back({process.child.pipe().get(), POLLIN, 0});
       // After the job, the leader limits its own wait for the uploads.
-      if (!Await(watched, stop_ && !finished_ ? kCheckpointGraceMs : -1)) SignalLeaders(SIGKILL);
+      if (!Await(watched, stop_ && !finished_ ? grace_ms : -1)) SignalLeaders(SIGKILL);
       // First, since Ctrl-C reaches the children too, and they are not to be restarted.
       if (signalfd_siginfo signal; read(signals_.get(), &signal, sizeof(signal)) > 0) OnSignal();
       for (size_t i = 0; i < processes_.size(); ++i) {
@@ -249,9 +251,9 @@ class Supervisor {
     const int result = child.result();
     if (child.running() || stop_ || result == kExitDone) return;
     if (result == kExitNotUploaded) {
- leader_ = index;
- return;
- }
+      leader_ = index;
+      return;
+    }
     if (index != leader_) {
       if (result == kExitBadInput) return Stop(StatusOfExitCode(result));
       if (!finished_) Replace(index);

@@ -35,8 +35,9 @@ struct LaunchPlan {
   std::vector<std::vector<std::string>> workers;
   // If set, each worker is this program of the user's, in place of those arguments.
   std::vector<std::string> command;
-  int max_restarts = 0;  // Of each process.
-  std::string monitor;   // Of shard 0.
+  int max_restarts = 0;      // Of each process.
+  double store_seconds = 0;  // How long its last uploads may wait.
+  std::string monitor;       // Of shard 0.
 };
 
 // Runs them until shard 0 ends, restarts those that die, and leaves no process behind. It adds the

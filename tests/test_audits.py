@@ -72,15 +72,19 @@ torch.manual_seed(0)
 x = torch.randn(60, 3)
 data = torch.utils.data.TensorDataset(x, x.sum(1, keepdim=True))
 model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+model[2].bias.requires_grad_(False)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 loader = torch.utils.data.DataLoader(data, 4, shuffle=True)
 with accrual.join(model, loader, optimizer=optimizer, epochs=20, slots=3) as job:
     for x, y in job.batches():
         loss = torch.nn.functional.mse_loss(model(x), y)
         loss.backward()
+        if job.update == 3:  # A replay must begin with the value from before.
+            with torch.no_grad():
+                model[2].bias += 1
         if sys.argv[1] == "random":
             model[0].weight.grad[0, 0] += int.from_bytes(os.urandom(2)) / 1e6
-        elif sys.argv[1] == os.environ["LOCAL_RANK"]:
+        elif sys.argv[1] == os.environ["LOCAL_RANK"] and job.update > 5:
             model[0].weight.grad.view(torch.int32)[0, 0] ^= 1 << 22
         job.step(loss)
 """

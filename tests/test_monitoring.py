@@ -107,7 +107,7 @@ def test_the_live_page_follows_the_job_and_becomes_its_report(small_job, cluster
     await_checkpoint(job.leader, job.out, len(lines_of(job.out, "checkpoint")) + 2)
     kill(job.shards[1])
     job.serve(1)
-    lost = "resumed from a checkpoint: shard 1 was lost"
+    lost = "resumed: shard 1 was lost"
     until(lambda: lost in browser.texts("#events td") and "working" in browser.texts("#workers td"))
 
     def check_page():

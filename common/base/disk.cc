@@ -140,7 +140,9 @@ class LocalDisk : public Disk {
     const FileDescriptor folder(open(path.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
     if (access(path.c_str(), F_OK) != 0 && errno == ENOENT)
       return absl::NotFoundError(PathOf(name) + ": is missing");
-    return ReadFile(path, kMaxSmallFileBytes);
+    absl::StatusOr<std::string> text = ReadFile(path, kMaxSmallFileBytes);
+    if (text.ok()) return text;
+    return absl::UnavailableError(text.status().message());  // As when NFS has replaced it.
   }
 
  private:

@@ -85,15 +85,21 @@ class Constants:
         self._arrived.clear()
 
     def begin_session(self, graph: Graph) -> bool:
-        """Takes the values that have come, and returns whether there were any."""
+        """Takes the values that have come, and returns whether any spec has changed."""
         self._written = set(self.written()) - self._arrived.keys()
         for constant in graph.constants:
             if constant.name in self._arrived:
                 self._replace(constant, self._arrived[constant.name])
         self._watch([self._entries[constant.name] for constant in graph.constants])
-        self._written &= {constant.name for constant in graph.constants}
-        replaced, self._arrived = bool(self._arrived), {}
-        return replaced
+        names = {constant.name for constant in graph.constants}
+        self._written &= names
+        changed, self._arrived = bool(self._arrived), {}
+        # These change with the weights, and are constants again if the run goes back far enough.
+        for name in self._entries.keys() - names:
+            content = self._entries[name].spec.content
+            changed |= bool(content.sha256)
+            content.sha256 = b""
+        return changed
 
     def disown_written(self) -> bool:
         """Has the servers send those again in the next session. Returns whether there are any."""

@@ -24,10 +24,11 @@ def describe_platform(device: torch.device) -> str:
         for name in ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
             kind += f", {name}={os.environ[name]}" if name in os.environ else ""
     elif device.type == "cpu":
-        # The math libraries choose their kernels by the maker too.
+        # The math libraries choose their kernels by the maker and the model too.
         info = Path("/proc/cpuinfo")
-        makers = re.findall(r"vendor_id\s*: (.*)", info.read_text()) if info.exists() else []
-        kind = f"{makers[0] if makers else platform.machine()} "
+        text = info.read_text() if info.exists() else ""
+        found = re.findall(r"^(?:vendor_id|cpu family|model)\s*: (.*)", text, re.MULTILINE)
+        kind = f"{'-'.join(found[:3]) or platform.machine()} "
         kind += f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)"
     else:
         kind = device.type

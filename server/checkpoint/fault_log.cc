@@ -23,11 +23,19 @@ absl::StatusOr<FaultLog> FaultLog::Read(const Disk& disk) {
 
 absl::Status FaultLog::Add(Disk& disk, v1::Faults::Fault fault) {
   *faults_.add_faults() = std::move(fault);
+  unwritten_ = true;
+  return Flush(disk);
+}
+
+absl::Status FaultLog::Flush(Disk& disk) {
+  if (!unwritten_) return absl::OkStatus();
   std::string text;
   google::protobuf::util::JsonPrintOptions options;
   options.add_whitespace = options.preserve_proto_field_names = true;
   RETURN_IF_ERROR(google::protobuf::util::MessageToJsonString(faults_, &text, options));
-  return disk.Write(kFaultsFile, {text});
+  RETURN_IF_ERROR(disk.Write(kFaultsFile, {text}));
+  unwritten_ = false;
+  return absl::OkStatus();
 }
 
 bool FaultLog::Bars(uint64_t process) const {

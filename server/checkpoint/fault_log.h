@@ -11,7 +11,7 @@ namespace accrual {
 
 inline constexpr std::string_view kFaultsFile = "checkpoints/faults.json";
 
-// The workers that a run's audits have found faulty, and the checkpoints that hold their work. It
+// What a run's audits have found, and the checkpoints that hold a faulty worker's work. It
 // is a file of its own, since no rollback may undo it.
 class FaultLog {
  public:
@@ -20,6 +20,8 @@ class FaultLog {
 
   // It counts from now on, even if it cannot be written.
   absl::Status Add(Disk& disk, v1::Faults::Fault fault);
+  // Tries again, if that has failed.
+  absl::Status Flush(Disk& disk);
 
   const auto& faults() const { return faults_.faults(); }
   bool Bars(uint64_t process) const;
@@ -28,6 +30,7 @@ class FaultLog {
 
  private:
   v1::Faults faults_;
+  bool unwritten_ = false;
 };
 
 }  // namespace accrual

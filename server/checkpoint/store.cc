@@ -11,6 +11,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "server/checkpoint/fault_log.h"
 
 namespace accrual {
 namespace {
@@ -138,8 +139,9 @@ absl::StatusOr<Checkpoint> CheckpointStore::LoadWhole(const CheckpointName& any)
 absl::StatusOr<Checkpoint> CheckpointStore::LoadNewestWhole() {
   RETURN_IF_ERROR(CheckGathered());
   ASSIGN_OR_RETURN(const CheckpointNames names, ListUsable());
+  ASSIGN_OR_RETURN(const FaultLog faults, FaultLog::Read(disk_));
   for (const CheckpointName& name : std::views::reverse(names)) {
-    if (name.shard > 0) continue;
+    if (name.shard > 0 || faults.Voids(name.id)) continue;
     if (!HasAllShards(names, name)) {
       WarnOfIncomplete(name);
       continue;

@@ -46,8 +46,8 @@ bool Auditor::OnAdded(const Grant& grant, double now) {
   const std::optional<v1::Ready>& ready = workers_.Find(grant.worker)->ready;
   // A worker with several kinds of devices does not say which one it has used.
   const std::string platform = ready && ready->platforms_size() == 1 ? ready->platforms(0) : "";
-  cases_.push_back({grant, platform, {OpinionOf(grant)}});
-  cases_.back().opinions.front().answered = true;
+  checks_.push_back({grant, platform, {OpinionOf(grant)}});
+  checks_.back().opinions.front().answered = true;
   return true;
 }
 
@@ -63,14 +63,14 @@ bool Auditor::Chooses(int64_t round, double now) {
 
 Auditor::Opinion Auditor::OpinionOf(const Grant& grant) const {
   const WorkerTable::Peer& peer = *workers_.Find(grant.worker);
-  return {.witness = {grant.worker, workers_.NameOf(grant.worker), peer.process, peer.host},
+  return {.worker = {grant.worker, workers_.NameOf(grant.worker), peer.process, peer.host},
           .lease = grant.id,
           .due_at = grant.due_at,
           .shards_left = shards_};
 }
 
 Auditor::Opinion* Auditor::Find(int64_t lease) {
-  for (Case& each : cases_) {
+  for (Check& each : checks_) {
     const auto found = std::ranges::find(each.opinions, lease, &Opinion::lease);
     if (found != each.opinions.end()) return &*found;
   }
@@ -85,7 +85,7 @@ bool Auditor::OnRepeated(int64_t lease) {
 
 void Auditor::OnHash(const v1::Report::Hashed& hashed) {
   Opinion* opinion = Find(hashed.lease());
-  if (opinion == nullptr) return;  // Its case was closed without it.
+  if (opinion == nullptr) return;  // Its check has ended without it.
   opinion->hash += hashed.hash();
   --opinion->shards_left;
 }
@@ -94,58 +94,58 @@ std::vector<Grant> Auditor::Advance(double now) {
   std::vector<Grant> grants;
   if (!open_ || faulty_) return grants;
   if (!waiting_since_) waiting_since_ = now;
-  cases_.remove_if(
-      [&](Case& each) { return faulty_ || record_.unrepeatable() || Advance(each, now, grants); });
-  if (faulty_ || record_.unrepeatable()) cases_.clear();
-  if (!cases_.empty()) return grants;
+  checks_.remove_if(
+      [&](Check& each) { return faulty_ || record_.unrepeatable() || Advance(each, now, grants); });
+  if (faulty_ || record_.unrepeatable()) checks_.clear();
+  if (!checks_.empty()) return grants;
   debt_seconds_ += now - std::exchange(waiting_since_, std::nullopt).value_or(now);
   if (std::exchange(compared_, false)) record_.set_audited_rounds(record_.audited_rounds() + 1);
   open_ = faulty_.has_value();
   return grants;
 }
 
-bool Auditor::Advance(Case& open_case, double now, std::vector<Grant>& grants) {
-  std::vector<Opinion>& opinions = open_case.opinions;
-  if (open_case.asked == 0) return !Ask(open_case, Others(open_case), now, grants);
+bool Auditor::Advance(Check& check, double now, std::vector<Grant>& grants) {
+  std::vector<Opinion>& opinions = check.opinions;
+  if (check.asked == 0) return !Ask(check, Others(check), now, grants);
   // Its worker has left, or has computed NaN.
   std::erase_if(opinions, [&](const Opinion& each) {
-    return !each.answered && scheduler_.Find(each.witness.id, each.lease) == nullptr;
+    return !each.answered && scheduler_.Find(each.worker.id, each.lease) == nullptr;
   });
   if (opinions.size() < 2) return true;
   // Without a dispute, training waits no longer for a repeat than for any other work.
   if (const Opinion& last = opinions.back();
-      !open_case.disputed && !last.answered && now > last.due_at) {
+      !check.disputed && !last.answered && now > last.due_at) {
     scheduler_.MarkLate(last.lease);
     return true;
   }
   if (std::ranges::any_of(opinions, &Opinion::shards_left)) return false;
   compared_ = true;
   if (opinions[0].hash == opinions[1].hash) return true;
-  if (!std::exchange(open_case.disputed, true)) {
+  if (!std::exchange(check.disputed, true)) {
     spdlog::warn("{} and {} computed different numbers for the same work; looking for the cause",
-                 opinions[0].witness.name, opinions[1].witness.name);
+                 opinions[0].worker.name, opinions[1].worker.name);
   }
-  return Settle(open_case, now, grants);
+  return Resolve(check, now, grants);
 }
 
-bool Auditor::Settle(Case& dispute, double now, std::vector<Grant>& grants) {
+bool Auditor::Resolve(Check& dispute, double now, std::vector<Grant>& grants) {
   std::map<WorkerId, std::vector<Opinion>> by_worker;
-  for (const Opinion& each : dispute.opinions) by_worker[each.witness.id].push_back(each);
+  for (const Opinion& each : dispute.opinions) by_worker[each.worker.id].push_back(each);
   const bool may_ask = dispute.asked < kMaxAsked;
   if (by_worker.size() < 3 && may_ask && Ask(dispute, Others(dispute), now, grants)) return false;
 
-  std::optional<Witness> outvoted;
+  std::optional<Identity> outvoted;
   std::map<uint64_t, int> votes;
   for (const auto& [id, own] : by_worker) ++votes[own.front().hash];
   for (const auto& [id, own] : by_worker) {
     if (by_worker.size() == 3 && votes.size() == 2 && votes[own.front().hash] == 1)
-      outvoted = own.front().witness;
+      outvoted = own.front().worker;
   }
   if (outvoted) by_worker.erase(outvoted->id);
   for (const auto& [id, own] : by_worker) {
     if (own.back().hash == own.front().hash) continue;
     GiveUp(absl::StrCat(
-        own.front().witness.name, " computed different numbers when it repeated ",
+        own.front().worker.name, " computed different numbers when it repeated ",
         "its own work, so the program is not deterministic, or its hardware is faulty"));
     return true;
   }
@@ -158,7 +158,7 @@ bool Auditor::Settle(Case& dispute, double now, std::vector<Grant>& grants) {
   faulty_ = outvoted;
   if (!outvoted) {
     GiveUp(
-        absl::StrCat(dispute.opinions[0].witness.name, " and ", dispute.opinions[1].witness.name,
+        absl::StrCat(dispute.opinions[0].worker.name, " and ", dispute.opinions[1].worker.name,
                      " computed different numbers for the same work, and no third worker agreed ",
                      "with either"));
   }
@@ -166,35 +166,34 @@ bool Auditor::Settle(Case& dispute, double now, std::vector<Grant>& grants) {
 }
 
 // Those after the work's own worker come first, so that the repeats are spread evenly.
-std::vector<WorkerId> Auditor::Others(const Case& open_case) const {
+std::vector<WorkerId> Auditor::Others(const Check& check) const {
   std::vector<WorkerId> others;
   for (const auto& [id, peer] : workers_.peers()) {
     const auto is_same = [&](const Opinion& each) {
-      return each.witness.id == id || (peer.process != 0 && each.witness.process == peer.process);
+      return each.worker.id == id || (peer.process != 0 && each.worker.process == peer.process);
     };
     if (scheduler_.HasWorker(id) && peer.ready && peer.ready->platforms_size() == 1 &&
-        peer.ready->platforms(0) == open_case.platform &&
-        (open_case.disputed || !scheduler_.IsLate(id)) &&
-        std::ranges::none_of(open_case.opinions, is_same)) {
+        peer.ready->platforms(0) == check.platform && (check.disputed || !scheduler_.IsLate(id)) &&
+        std::ranges::none_of(check.opinions, is_same)) {
       others.push_back(id);
     }
   }
-  std::ranges::rotate(others, std::ranges::upper_bound(others, open_case.work.worker));
+  std::ranges::rotate(others, std::ranges::upper_bound(others, check.work.worker));
   return others;
 }
 
-bool Auditor::Ask(Case& open_case, const std::vector<WorkerId>& candidates, double now,
+bool Auditor::Ask(Check& check, const std::vector<WorkerId>& candidates, double now,
                   std::vector<Grant>& grants) {
   if (candidates.empty()) return false;
-  ++open_case.asked;
-  grants.push_back(scheduler_.Repeat(open_case.work, candidates, now));
-  open_case.opinions.push_back(OpinionOf(grants.back()));
+  ++check.asked;
+  grants.push_back(scheduler_.Repeat(check.work, candidates, now));
+  check.opinions.push_back(OpinionOf(grants.back()));
   return true;
 }
 
 void Auditor::GiveUp(const std::string& reason) {
   spdlog::warn("{}; nobody is barred, the run is not exact, and it has no more audits", reason);
-  record_.add_departures(reason);
+  doubt_ = reason;
   record_.set_unrepeatable(true);
 }
 

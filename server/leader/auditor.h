@@ -21,15 +21,14 @@ bool IsAudited(const v1::Job& job);
 class Auditor {
  public:
   // As it was when it got the work, since it may have left by the end.
-  struct Witness {
+  struct Identity {
     WorkerId id = 0;
     std::string name;
     uint64_t process = 0;
     uint64_t host = 0;
   };
 
-  // The references must outlive it. It counts its rounds in `record`, and notes there if the work
-  // cannot be repeated.
+  // The references must outlive it. It counts its rounds in `record`.
   Auditor(const Plan& plan, Scheduler& scheduler, WorkerTable& workers, int shards,
           v1::Record& record);
 
@@ -44,18 +43,20 @@ class Auditor {
 
   // Whether the round's update must wait. For ever, once a worker is faulty.
   bool open() const { return open_; }
-  const std::optional<Witness>& faulty() const { return faulty_; }
+  const std::optional<Identity>& faulty() const { return faulty_; }
+  // Why the work cannot be repeated, once it has found that.
+  std::optional<std::string> TakeDoubt() { return std::exchange(doubt_, std::nullopt); }
 
  private:
   struct Opinion {
-    Witness witness;
+    Identity worker;
     int64_t lease = 0;
     double due_at = 0;
     bool answered = false;
     int shards_left = 0;
     uint64_t hash = 0;
   };
-  struct Case {
+  struct Check {
     Grant work;
     std::string platform;
     std::vector<Opinion> opinions;  // The first is that of the work itself.
@@ -66,11 +67,11 @@ class Auditor {
   bool Chooses(int64_t round, double now);
   Opinion OpinionOf(const Grant& grant) const;
   Opinion* Find(int64_t lease);
-  // Returns whether the case is closed.
-  bool Advance(Case& open_case, double now, std::vector<Grant>& grants);
-  bool Settle(Case& dispute, double now, std::vector<Grant>& grants);
-  std::vector<WorkerId> Others(const Case& open_case) const;
-  bool Ask(Case& open_case, const std::vector<WorkerId>& candidates, double now,
+  // Returns whether the check has ended.
+  bool Advance(Check& check, double now, std::vector<Grant>& grants);
+  bool Resolve(Check& dispute, double now, std::vector<Grant>& grants);
+  std::vector<WorkerId> Others(const Check& check) const;
+  bool Ask(Check& check, const std::vector<WorkerId>& candidates, double now,
            std::vector<Grant>& grants);
   void GiveUp(const std::string& reason);
 
@@ -83,11 +84,12 @@ class Auditor {
   int64_t round_ = -1;
   std::optional<double> round_began_at_;
   bool open_ = false;
-  std::list<Case> cases_;
+  std::list<Check> checks_;
   std::optional<double> waiting_since_;
   bool compared_ = false;
   double debt_seconds_ = 0;  // What audits have taken beyond their share of the time.
-  std::optional<Witness> faulty_;
+  std::optional<Identity> faulty_;
+  std::optional<std::string> doubt_;
 };
 
 }  // namespace accrual

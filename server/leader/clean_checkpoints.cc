@@ -21,11 +21,21 @@ void MergeClosest(v1::Record& record) {
   record.mutable_clean()->DeleteSubrange(closest, 1);
 }
 
-const v1::CleanCheckpoint* FindClean(uint64_t host, const v1::Record& record) {
+int CountHosts(const v1::Record& record) {
+  int hosts = 0;
+  for (const v1::CleanCheckpoint& clean : record.clean()) hosts += clean.hosts_size();
+  return hosts;
+}
+
+const v1::CleanCheckpoint* FindListed(uint64_t host, const v1::Record& record) {
   for (const v1::CleanCheckpoint& clean : record.clean()) {
     if (absl::c_linear_search(clean.hosts(), host)) return &clean;
   }
-  return record.clean().empty() ? nullptr : &record.clean(0);
+  return nullptr;
+}
+
+bool CanList(uint64_t host, const v1::Record& record) {
+  return host != 0 && !record.clean().empty() && CountHosts(record) < kMaxHosts;
 }
 
 void AddDeparture(const std::string& reason, v1::Record& record) {
@@ -37,26 +47,31 @@ void AddDeparture(const std::string& reason, v1::Record& record) {
 void NoteContribution(uint64_t host, const std::optional<v1::CleanCheckpoint>& newest,
                       v1::Record& record) {
   if (record.clean().empty() && newest) *record.add_clean() = *newest;
-  int hosts = 0;
-  for (const v1::CleanCheckpoint& clean : record.clean()) {
-    if (absl::c_linear_search(clean.hosts(), host)) return;
-    hosts += clean.hosts_size();
-  }
-  if (host == 0 || hosts == kMaxHosts || record.clean().empty()) return;
+  if (FindListed(host, record) != nullptr || !CanList(host, record)) return;
   if (newest && IdOf(*newest) > IdOf(*record.clean().rbegin())) *record.add_clean() = *newest;
   record.mutable_clean()->rbegin()->add_hosts(host);
   if (record.clean_size() > kMaxCleanCheckpoints) MergeClosest(record);
 }
 
-v1::Faults::Fault DescribeFault(const v1::Job& job, const v1::Record& record,
-                                const Auditor::Witness& faulty, int64_t incarnation) {
+v1::Faults::Fault DescribeFault(const v1::Record& record, const Auditor::Identity& faulty,
+                                int64_t incarnation) {
   v1::Faults::Fault fault;
   fault.set_worker(faulty.name);
   fault.set_process(faulty.process);
   fault.set_incarnation(incarnation);
-  const v1::CleanCheckpoint* clean = FindClean(faulty.host, record);
-  std::string next = "its earlier work stays in the model, so the run is not exact";
-  if (clean != nullptr && job.training().on_fault() == v1::Training::REPLAY) {
+  const v1::CleanCheckpoint* clean = FindListed(faulty.host, record);
+  std::string next = "its host has not contributed";
+  if (record.clean().empty()) {
+    next = "its earlier work stays in the model";
+    fault.set_departure(faulty.name + " was faulty, and its work was kept");
+  } else if (record.clean(0).version() > 0) {
+    fault.set_departure(absl::StrCat(faulty.name,
+                                     " was faulty, and any work of its host before update ",
+                                     record.clean(0).version(), " was kept"));
+  }
+  if (clean == nullptr && !record.clean().empty() && !CanList(faulty.host, record))
+    clean = &record.clean(0);
+  if (clean != nullptr) {
     fault.mutable_clean()->set_incarnation(clean->incarnation());
     fault.mutable_clean()->set_version(clean->version());
     next = absl::StrCat("the job returns to update ", FormatCount(clean->version()),
@@ -69,10 +84,11 @@ v1::Faults::Fault DescribeFault(const v1::Job& job, const v1::Record& record,
 
 void NoteFaults(const FaultLog& faults, v1::Record& record) {
   record.clear_faulty_workers();
+  record.clear_unrepeatable();
   for (const v1::Faults::Fault& fault : faults.faults()) {
-    record.add_faulty_workers(fault.worker());
-    if (!fault.has_clean())
-      AddDeparture(fault.worker() + " was faulty, and its work was kept", record);
+    fault.worker().empty() ? record.set_unrepeatable(true)
+                           : record.add_faulty_workers(fault.worker());
+    if (!fault.departure().empty()) AddDeparture(fault.departure(), record);
   }
 }
 

@@ -22,8 +22,8 @@ void NoteContribution(uint64_t host, const std::optional<v1::CleanCheckpoint>& n
                       v1::Record& record);
 
 // Logs what follows from an audit's finding, and returns it with the checkpoint to return to.
-v1::Faults::Fault DescribeFault(const v1::Job& job, const v1::Record& record,
-                                const Auditor::Witness& faulty, int64_t incarnation);
+v1::Faults::Fault DescribeFault(const v1::Record& record, const Auditor::Identity& faulty,
+                                int64_t incarnation);
 
 // Both are for the summary.
 void NoteFaults(const FaultLog& faults, v1::Record& record);

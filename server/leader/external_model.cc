@@ -69,12 +69,6 @@ std::string Describe(const v1::Parameter& tensor, bool with_frozen) {
 
 }  // namespace
 
-double StoredCount(const v1::Parameter& tensor) {
-  const auto count = static_cast<double>(ElementCount(tensor.shape()));
-  return tensor.kind() == v1::Parameter::WORDS ? std::ceil(count * BytesOfType(tensor.dtype()) / 2)
-                                               : count;
-}
-
 Tensors TensorsOf(const v1::Graph& graph) {
   Tensors tensors = graph.parameters();
   tensors.MergeFrom(graph.constants());

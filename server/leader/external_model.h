@@ -5,6 +5,7 @@
 
 #include "proto/graph.pb.h"
 #include "proto/wire.pb.h"
+#include "server/schedule/shard_layout.h"
 
 namespace accrual {
 
@@ -13,9 +14,6 @@ using Tables = google::protobuf::RepeatedPtrField<v1::Table>;
 
 // Those of the flat buffer, and the constants.
 Tensors TensorsOf(const v1::Graph& graph);
-
-// The elements that it takes of a flat buffer. In floating point, which no shape overflows.
-double StoredCount(const v1::Parameter& tensor);
 
 // Places a worker's tensors in a flat buffer, or among the constants if they have a content. The
 // result does not depend on their order, nor on that of the tables, whose tensors are not among

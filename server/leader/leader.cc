@@ -47,7 +47,7 @@ Leader::Leader(const v1::Job& job, v1::Graph graph, const Runtime& runtime, Lead
   absl::StatusOr<FaultLog> faults = options_.start_from ? FaultLog() : FaultLog::Read(runtime.disk);
   faults.ok() ? void(faults_ = *std::move(faults)) : End(faults.status());
   // An earlier primary may be frozen with the file open. It then writes to one that has no name.
-  if (standby_.term() < 2 || options_.start_from) return;
+  if (standby_.term() < 2 || options_.start_from || runtime.disk.remote()) return;
   if (const absl::StatusOr<Bytes> lines = runtime.disk.Read(kMetricsFile); lines.ok())
     runtime.disk.Write(kMetricsFile, {lines->view}).IgnoreError();
 }
@@ -220,6 +220,7 @@ void Leader::OnTick() {
   }
   for (const WorkerId id : hangs_.Tick(now)) sessions_.Drop(id, absl::OkStatus());
   standby_.OnTick(now);
+  faults_.Flush(runtime_.disk).IgnoreError();
   if (phase_ == Phase::kRunning) rounds_->OnTick();
   if (followers_.complete()) had_followers_at_ = now;
   if (!followers_.complete() || (phase_ == Phase::kRunning && rounds_->workers() > 0)) {
@@ -309,8 +310,9 @@ absl::Status Leader::Resume(int64_t incarnation) {
   job_before_ = manifest.job();
   job_changed_ = HoldsOtherText(runtime_.disk, job_);
   if (faults_.Voids(recovery->name.id)) NoteNoCleanCheckpoint(*manifest.mutable_record());
-  const bool replays = !faults_.faults().empty() &&
-                       manifest.incarnation() <= faults_.faults().rbegin()->incarnation();
+  const bool replays = std::ranges::any_of(faults_.faults(), [&](const v1::Faults::Fault& fault) {
+    return fault.has_clean() && manifest.incarnation() <= fault.incarnation();
+  });
   manifest.set_incarnation(incarnation);
   *manifest.mutable_job() = job_;
   *manifest.mutable_graph() = graph_;
@@ -362,9 +364,15 @@ absl::StatusOr<bool> Leader::ResumeFromMemory(int64_t incarnation) {
     DiscardMemory();
     return false;
   }
-  for (const auto& [index, member] : followers_.members()) followers_.Order(index, order);
   *manifest.mutable_position() = shard.position();
   Enter({std::move(manifest), shards_, std::move(kept), RoundLoop::Origin::kMemory});
+  if (rounds_->writer().lacks_best()) {
+    spdlog::warn("the best model had not reached the store, so the job returns to a checkpoint");
+    DiscardMemory();
+    phase_ = Phase::kWaiting;
+    return false;
+  }
+  for (const auto& [index, member] : followers_.members()) followers_.Order(index, order);
   return true;
 }
 
@@ -439,12 +447,17 @@ absl::Status Leader::Train() {
     RETURN_IF_ERROR(rounds_->Advance());
     faults = rounds_->TakeFaults();
   } while (!faults.empty());
+  if (const std::optional<std::string> doubt = rounds_->TakeDoubt()) {
+    v1::Faults::Fault fault;
+    fault.set_departure(*doubt);
+    AddFault(std::move(fault));
+  }
   if (rounds_->done()) {
     End(absl::OkStatus());
   } else if (rounds_->halted()) {
     if (!rounds_->faulty() && !rounds_->written_constants().empty())
       RETURN_IF_ERROR(MoveWrittenConstants());
-    if (const auto& faulty = rounds_->faulty()) Convict(*faulty);
+    if (const auto& faulty = rounds_->faulty()) BarWorker(*faulty);
     if (!rounds_->room().ok()) stop_ = rounds_->room();
     RollBack();
   }
@@ -466,15 +479,21 @@ absl::Status Leader::MoveWrittenConstants() {
 }
 
 // The round that was audited is computed again in any case, since its update was never applied.
-void Leader::Convict(const Auditor::Witness& faulty) {
+void Leader::BarWorker(const Auditor::Identity& faulty) {
   v1::Faults::Fault fault =
-      DescribeFault(job_, rounds_->writer().record(), faulty, rounds_->incarnation());
+      DescribeFault(rounds_->writer().record(), faulty, rounds_->incarnation());
   if (fault.has_clean()) DiscardMemory();
-  if (const absl::Status status = faults_.Add(runtime_.disk, std::move(fault)); !status.ok())
-    spdlog::warn("{}", Printable(status.message()));
-  NoteFaults(faults_, rounds_->writer().record());
+  AddFault(std::move(fault));
+  // Once the worker is gone, no audit would find the fault again. Flush retries a failure.
+  AwaitStored(runtime_.disk).IgnoreError();
   sessions_.Bar(faulty);
   rollback_cause_ = absl::StrCat(faulty.name, " computed wrong numbers");
+}
+
+void Leader::AddFault(v1::Faults::Fault fault) {
+  if (const absl::Status status = faults_.Add(runtime_.disk, std::move(fault)); !status.ok())
+    spdlog::warn("{}; it waits in memory", Printable(status.message()));
+  NoteFaults(faults_, rounds_->writer().record());
 }
 
 void Leader::DiscardMemory() {
@@ -515,6 +534,12 @@ void Leader::End(absl::Status outcome) {
       SendModel(*peer.stream, peer.streams > 0 && !constants_.view.empty());
   }
   workers_.RemoveAll(peer_outcome_);
+  // Should this server be lost during its uploads, the others still have all that it takes to end
+  // the job. Whether the uploads succeed is for the caller to find out.
+  if (outcome.ok() && runtime_.disk.remote() && (options_.shards > 1 || standby_.paired())) {
+    standby_.SendRecord();
+    AwaitStored(runtime_.disk).IgnoreError();
+  }
   followers_.RemoveAll(peer_outcome_);
   standby_.End(peer_outcome_);
 }
@@ -535,6 +560,7 @@ std::string Leader::State() const {
   }
   if (phase_ == Phase::kStarting && !job_changed_) return "loading a checkpoint";
   if (stop_) return "stopping";
+  if (standby_.awaits_store()) return "waiting for the store";
   return phase_ == Phase::kRunning && started_ && rounds_->workers() > 0 ? hangs_.State()
                                                                          : "waiting for workers";
 }

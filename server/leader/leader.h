@@ -96,7 +96,8 @@ class Leader : public StateMachine {
   absl::Status Train();
 
   absl::Status MoveWrittenConstants();
-  void Convict(const Auditor::Witness& faulty);
+  void BarWorker(const Auditor::Identity& faulty);
+  void AddFault(v1::Faults::Fault fault);
   void DiscardMemory();
   void RollBack();
   void Stop(const absl::Status& reason);

@@ -360,8 +360,8 @@ class AuditTest : public LeaderTest {
   }
 };
 
-TEST_F(AuditTest, TheSignOfAZeroIsNoDifference) {
-  Work({{0.0F}, {-0.0F}});
+TEST_F(AuditTest, ANegativeDenormalIsAsGoodAsZero) {
+  Work({{0.0F}, {-1e-40F}});
   EXPECT_EQ(Summary()["audited_rounds"], 1);
   EXPECT_EQ(Summary()["exact"], true);
 }
@@ -388,6 +388,21 @@ TEST_F(AuditTest, WithoutAMajorityThatHoldsNobodyIsBarred) {
     EXPECT_EQ(Summary()["exact"], false);
     EXPECT_THAT(Summary()["inexact_reasons"].dump(), HasSubstr(reason));
   }
+}
+
+TEST_F(AuditTest, AMismatchOutlastsARollback) {
+  Start({"training.slots=1", "training.epochs=2", "training.batch_size=128", "training.audit=1"},
+        2);
+  const std::array workers = {Join(), Join()};
+  while (Status().updates() == 0) {
+    for (const int i : {0, 1}) {
+      if (!workers[i]->leases.empty() && Status().updates() == 0)
+        Answer(workers[i], 1, 0, i ? 1 : 2);
+    }
+  }
+  Restart();
+  for (const Worker worker = Join(); !leader_->outcome();) Answer(worker);
+  EXPECT_THAT(Summary()["inexact_reasons"].dump(), HasSubstr("no third worker agreed"));
 }
 
 TEST_F(AuditTest, TrainingDoesNotWaitForARepeatThatIsOverdue) {

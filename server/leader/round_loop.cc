@@ -53,6 +53,7 @@ RoundLoop::RoundLoop(const Context& context, Start start)
   context.own.Bind({&context.workers, &context.store,
                     [this](const v1::Report& report) { failure_.Update(OnReport(0, report)); },
                     [this] { return ManifestNow(); }});
+  NoteHost(0);  // A standby's first record must name the first checkpoint too.
 }
 
 void RoundLoop::AddWorker(WorkerId id, int lanes) {
@@ -244,16 +245,15 @@ void RoundLoop::Take(Push push) {
   unrecorded_stop_ |= push.trailer.stop();
   last_added_ = grant;
   adding_since_ = now();
-  NoteHost(grant.worker);
+  if (hosts_noted_.insert(grant.worker).second) NoteHost(context_.workers.Find(grant.worker)->host);
   const bool audited = auditor_.OnAdded(grant, now());
   // A standby that takes over applies what every shard holds.
   shards_.own().Withhold(audited);
   Settle(grant, push, /*add=*/true, audited);
 }
 
-void RoundLoop::NoteHost(WorkerId id) {
-  if (!hosts_noted_.insert(id).second || !IsAudited(context_.job)) return;
-  if (context_.job.training().on_fault() != v1::Training::REPLAY)
+void RoundLoop::NoteHost(uint64_t host) {
+  if (!IsAudited(context_.job) || context_.job.training().on_fault() != v1::Training::REPLAY)
     return writer_.record().clear_clean();
   std::optional<v1::CleanCheckpoint> newest;
   if (const std::optional<BestId>& best = writer_.named_bests().written()) {
@@ -262,7 +262,7 @@ void RoundLoop::NoteHost(WorkerId id) {
     newest->set_best_checksum(best->checksum);
     if (best->version) newest->set_best_version(*best->version);
   }
-  NoteContribution(context_.workers.Find(id)->host, newest, writer_.record());
+  NoteContribution(host, newest, writer_.record());
 }
 
 void RoundLoop::Settle(const Grant& grant, const Push& push, bool add, bool audited) {

@@ -94,7 +94,8 @@ class RoundLoop {
   const std::set<std::string>& written_constants() const { return written_constants_; }
   Checkpoint Whole();
   // Set if it has halted, with no checkpoint, because an audit has found this worker faulty.
-  const std::optional<Auditor::Witness>& faulty() const { return auditor_.faulty(); }
+  const std::optional<Auditor::Identity>& faulty() const { return auditor_.faulty(); }
+  std::optional<std::string> TakeDoubt() { return auditor_.TakeDoubt(); }
   // Not OK if it has halted because a shard's tables have no more room.
   const absl::Status& room() const { return room_; }
   // Whether the job has finished, and only End is left.
@@ -118,7 +119,7 @@ class RoundLoop {
   void Update();
   void Audit();
   void Take(Push push);
-  void NoteHost(WorkerId id);
+  void NoteHost(uint64_t host);
   void Settle(const Grant& grant, const Push& push, bool add, bool audited = false);
   void Retry(const Grant& grant, const Push& push);
   void RecordScores();

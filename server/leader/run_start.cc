@@ -246,7 +246,6 @@ Checkpoint MakeFirstCheckpoint(Checkpoint source, const v1::Job& job, const v1::
   record.add_platforms(first.platforms(0));
   record.clear_clean();
   record.clear_audited_rounds();
-  record.clear_unrepeatable();
   if (IsExternal(job)) record.set_init_fingerprint(first.init_fingerprint());
   return source;
 }

@@ -4,6 +4,7 @@
 
 #include "common/base/status.h"
 #include "common/base/text.h"
+#include "common/store/object_url.h"
 #include "server/checkpoint/file.h"
 #include "server/leader/join_checks.h"
 #include "server/output/run_folder.h"
@@ -41,6 +42,8 @@ absl::Status ScriptWaiter::Complete(const v1::Hello& hello) {
   RETURN_IF_ERROR(CheckProtocol(hello));
   RETURN_IF_ERROR(CheckKind(job_.job, hello));
   const std::string& text = hello.script().job();
+  RETURN_IF_ERROR(RefuseCredentials(text));
+  RETURN_IF_ERROR(RefuseCredentials(hello.script().out()));
   ASSIGN_OR_RETURN(JobFile whole, CompleteJob(job_, text.empty() ? "model: external" : text));
   // A worker that does not fit the folder's run must not end the server, nor set its job.
   const std::unique_ptr<Disk> disk = options_.open_folder(whole.job, hello.script().out());

@@ -223,7 +223,7 @@ void WorkerSessions::Drop(WorkerId id, absl::Status reason) {
       id, reason.ok() ? absl::UnavailableError("a shard lost this worker") : reason);
 }
 
-void WorkerSessions::Bar(const Auditor::Witness& faulty) {
+void WorkerSessions::Bar(const Auditor::Identity& faulty) {
   std::vector<WorkerId> ids;
   for (const auto& [id, peer] : context_.workers.peers()) {
     if (id == faulty.id || (peer.process != 0 && peer.process == faulty.process)) ids.push_back(id);

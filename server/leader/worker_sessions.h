@@ -48,7 +48,7 @@ class WorkerSessions {
   void OnJoined(int shard, WorkerId id);
   void Drop(WorkerId id, absl::Status reason);
   // Refuses the worker for good, with any later stream of its process.
-  void Bar(const Auditor::Witness& faulty);
+  void Bar(const Auditor::Identity& faulty);
 
   // The worker whose data and platform a new run records, or null until there is one.
   WorkerTable::Peer* FirstWorker();

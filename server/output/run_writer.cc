@@ -58,6 +58,8 @@ RunWriter::RunWriter(const Runtime& runtime, const v1::Graph& graph, std::string
       at_last_line_(position) {
   if (record_.has_best() &&
       (best_file_.checksum() == 0 || !best_tables_.Holds(record_.best_version()))) {
+    lacks_best_ = !checkpointed && record_.best_checksum() != 0;
+    if (lacks_best_) return;
     spdlog::warn("{} is not that of epoch {} any more, so the search for the best starts over",
                  Printable(disk_.PathOf(kBestModelFile)), record_.best_epoch());
     record_.clear_best();

@@ -47,6 +47,8 @@ class RunWriter {
   v1::Record RecordNow(bool with_preprocessing = true);
   v1::Record RecordForCheckpoint();
   v1::Record RecordForStandby(bool with_preprocessing);
+  // Whether a record that is not checkpointed names a best model which is not in the store.
+  bool lacks_best() const { return lacks_best_; }
   const NamedBests& named_bests() const { return named_bests_; }
   double ExamplesPerSecond() const;
 
@@ -108,6 +110,7 @@ class RunWriter {
   v1::Score since_last_line_;
   v1::Position at_last_line_;
   std::optional<double> recent_loss_;
+  bool lacks_best_ = false;
 };
 
 }  // namespace accrual

@@ -1,8 +1,11 @@
 #include "server/schedule/shard_layout.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/tensor/graph.h"
+#include "common/tensor/safetensors.h"
+#include "common/tensor/shape.h"
 #include "kernels/cpu/vector_math.h"
 
 namespace accrual {
@@ -55,6 +58,12 @@ size_t BlockCount(const std::vector<Segment>& segments) {
     count += (segment.end - segment.begin + kBlockElements - 1) / kBlockElements;
   }
   return count;
+}
+
+double StoredCount(const v1::Parameter& tensor) {
+  const auto count = static_cast<double>(ElementCount(tensor.shape()));
+  return tensor.kind() == v1::Parameter::WORDS ? std::ceil(count * BytesOfType(tensor.dtype()) / 2)
+                                               : count;
 }
 
 }  // namespace accrual

@@ -22,4 +22,7 @@ size_t BlockCount(const std::vector<Segment>& segments);
 
 inline size_t SizeOf(const v1::Shard& shard) { return shard.end() - shard.begin(); }
 
+// The elements that it takes of a flat buffer. In floating point, which no shape overflows.
+double StoredCount(const v1::Parameter& tensor);
+
 }  // namespace accrual

@@ -6,13 +6,15 @@
 #include <array>
 #include <span>
 
-#include "common/tensor/shape.h"
+#include "common/base/denormals.h"
 #include "kernels/cpu/vector_math.h"
+#include "server/schedule/shard_layout.h"
 
 namespace accrual {
 namespace {
 
 uint64_t HashFloats(std::span<const float> values, uint64_t hash) {
+  const ScopedFlushDenormals flush;  // As the update does.
   std::array<float, kBlockElements> block;
   while (!values.empty()) {
     const size_t count = std::min(block.size(), values.size());
@@ -74,7 +76,7 @@ uint64_t HashContribution(const v1::Graph& graph, const v1::Shard& range, const 
   uint64_t hash = range.index();
   for (const v1::Parameter& tensor : graph.parameters()) {
     if (tensor.frozen()) continue;
-    const int64_t end = tensor.offset() + ElementCount(ToShape(tensor.shape()));
+    const int64_t end = tensor.offset() + static_cast<int64_t>(StoredCount(tensor));
     hash = HashFloats(values.Slice(within(tensor.offset()), within(end)).span(), hash);
   }
   for (const auto& [table, rows] : tables) {

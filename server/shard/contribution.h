@@ -40,7 +40,7 @@ Contribution ContributionOf(const v1::Order::Settle& settle, HostBuffer values, 
 v1::Order::Settle Describe(const Contribution& contribution);
 
 // Of all in a shard's part that can reach the model: not of the padding between tensors, of frozen
-// ones, or of the sign of a zero.
+// ones, or of what tells a zero from another zero or a denormal.
 uint64_t HashContribution(const v1::Graph& graph, const v1::Shard& range, const HostBuffer& values,
                           const RowSet& tables);
 

@@ -86,6 +86,7 @@ absl::Status Standby::OnFeed(v1::Feed& feed) {
   if (feed.has_term()) {
     RETURN_IF_ERROR(CheckStore(feed.term()));
     term_ = feed.term();
+    met_primary_ = true;
     holder_address_ = term_->address();
     last_loss_ = absl::OkStatus();
     spdlog::info("standing by for shard {} at {}", options_.offer.index(),
@@ -94,7 +95,7 @@ absl::Status Standby::OnFeed(v1::Feed& feed) {
   if (feed.has_term() || feed.order().has_start()) {
     lease_seconds_ =
         feed.has_term() ? feed.term().lease_seconds() : feed.order().start().lease_seconds();
-    primary_->SetHeartbeat(kTwinHeartbeat * lease_seconds_);
+    primary_->SetHeartbeat(kHeartbeatLeases * lease_seconds_);
   }
   if (feed.discard() || !copy_)
     copy_.emplace(options_.offer.index(), options_.offer.count(), runtime_);
@@ -140,7 +141,7 @@ void Standby::OnTick() {
   alone_seconds_ = term_ ? 0 : alone_seconds_ + passed;
   silent_seconds_ += passed;
   // A primary that is still starting sends nothing until it lets the standby in.
-  if (primary_ && silent_seconds_ > (term_ ? kTakeOver : 1) * lease_seconds_) {
+  if (primary_ && silent_seconds_ > (term_ ? kTakeOverLeases : 1) * lease_seconds_) {
     OnLost(SilentFor(silent_seconds_),
            /*for_good=*/false);
   }
@@ -152,7 +153,13 @@ absl::Status Standby::Decide(const Terms::View& view) {
     Promote();
     return absl::OkStatus();
   }
-  if (absl::IsInvalidArgument(view.error)) return view.error;
+  // Once the store has answered, a failure is taken to pass.
+  if (!view.read) {
+    const bool patient = !absl::IsInvalidArgument(view.error) &&
+                         runtime_.clock() < began_at_ + options_.store_timeout;
+    return patient ? absl::OkStatus() : view.error;
+  }
+  if (!met_primary_ && absl::IsInvalidArgument(view.error)) return view.error;
   if (std::exchange(claiming_, view.claiming) && !view.claiming) {
     if (ready()) spdlog::info("the primary has gone on without this standby");
     copy_.reset();
@@ -165,16 +172,18 @@ absl::Status Standby::Decide(const Terms::View& view) {
                         : view.error.message(),
         "); check the addresses, or raise --connect-timeout"));
   }
-  if (claiming_ || term_ || !view.read) return absl::OkStatus();
+  if (claiming_ || term_) return absl::OkStatus();
 
   const v1::Term& newest = view.newest;
   const v1::Term& own = terms_->own();
   const bool was_own = newest.address() == own.address() && newest.host() == own.host();
   const double lease = newest.lease_seconds() > 0 ? newest.lease_seconds() : own.lease_seconds();
+  // One that is started beside its primary leaves the folder's last run to that.
+  const bool invited = view.released && (met_primary_ || !options_.asked);
   // It has the holder's port, so that is dead. But a standby with the state must come first.
-  const bool free = newest.number() == 0 ? !options_.asked
-                                         : view.released || view.silent_seconds >= lease ||
-                                               (was_own && !newest.paired());
+  const bool free = newest.number() == 0
+                        ? !options_.asked
+                        : invited || view.silent_seconds >= lease || (was_own && !newest.paired());
   if (free && view.error.ok()) {
     Claim(newest.number() + 1, /*paired=*/options_.asked, /*insist=*/false);
   } else if (options_.asked || (newest.paired() && !options_.overwrite)) {

@@ -27,6 +27,7 @@ class Standby : public StateMachine {
     // How long it waits without a primary, and for one that it may not stand by for.
     double connect_timeout = 600;
     double lock_timeout = 0;
+    double store_timeout = 600;  // For the store's first answer.
     // Makes that the first address at which the primary is looked for.
     std::function<void(const std::string&)> dial;
   };
@@ -74,6 +75,7 @@ class Standby : public StateMachine {
   double alone_seconds_ = 0;
   absl::Status last_loss_;
 
+  bool met_primary_ = false;
   bool claiming_ = false;
   std::vector<Event> events_;  // Of peers that came during the claim.
   std::set<std::shared_ptr<PeerStream>> watchers_;

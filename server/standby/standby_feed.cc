@@ -88,6 +88,12 @@ void StandbyFeed::OnResume(const v1::Order::Start& start) {
   Advance();
 }
 
+void StandbyFeed::SendRecord() const {
+  v1::Feed feed;
+  feed.set_record(record_(/*whole=*/false));
+  Send(std::move(feed));
+}
+
 absl::Status StandbyFeed::OnReceived() {
   if (marks_.empty()) return Violation("it answered a mark that was not sent");
   if (marks_.front().of_copy) copy_under_way_ = false;

@@ -29,6 +29,8 @@ class StandbyFeed {
   void OnCommit(const v1::Commit& commit);
   void OnResume(const v1::Order::Start& start);
 
+  // As it is now, which is otherwise sent with the next update.
+  void SendRecord() const;
   // Fails if nothing was left to be received.
   absl::Status OnReceived();
   // That are still to be answered.

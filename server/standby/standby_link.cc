@@ -52,13 +52,12 @@ absl::Status StandbyLink::OnOffer(const std::shared_ptr<PeerStream>& stream,
 }
 
 absl::Status StandbyLink::OnReport(const v1::Report& report) {
-  if (!report.has_received() || (stale_marks_ == 0 && !feed_))
-    return Violation("a standby only answers marks");
-  if (stale_marks_ > 0) {
+  if (report.has_received() && stale_marks_ > 0) {
     --stale_marks_;
     return absl::OkStatus();
   }
-  return feed_ ? feed_->OnReceived() : absl::OkStatus();
+  if (report.has_received() && feed_) return feed_->OnReceived();
+  return Violation("a standby only answers marks");
 }
 
 void StandbyLink::OnLost(const absl::Status& reason) {
@@ -76,8 +75,8 @@ void StandbyLink::OnTick(double now) {
   ReadTerms();
   if (!introduced_) return;
   silent_seconds_ = stream_->TakeHeard() ? 0 : silent_seconds_ + passed;
-  const bool heard = workers_.HeardWithin(kWorkersHeard * lease_seconds_);
-  if (silent_seconds_ <= (heard ? kDropStandby : kDropStandbyUnheard) * lease_seconds_) return;
+  const bool heard = workers_.HeardWithin(kWorkersHeardLeases * lease_seconds_);
+  if (silent_seconds_ <= (heard ? kDropLeases : kDropUnheardLeases) * lease_seconds_) return;
   OnLost(SilentFor(silent_seconds_));
 }
 
@@ -120,7 +119,7 @@ void StandbyLink::BeginFeed() {
 
 void StandbyLink::SetLease(double seconds) {
   lease_seconds_ = seconds;
-  stream_->SendHeartbeats(kTwinHeartbeat * seconds);
+  stream_->SendHeartbeats(kHeartbeatLeases * seconds);
 }
 
 void StandbyLink::Drop() {

@@ -33,11 +33,16 @@ class StandbyLink : public Shard::Copy {
   void OnTick(double now);
   // Call it after each event.
   void Advance();
+  void SendRecord() const {
+    if (feed_) feed_->SendRecord();
+  }
   // Unless `reason` is a loss, the standby ends too.
   void End(const absl::Status& reason);
 
   // Whether the shard has a standby, or may get one back.
   bool paired() const { return paired_; }
+  // Whether training waits for the term in which it has no standby.
+  bool awaits_store() const { return dropping_; }
   int64_t term() const { return term_.number(); }
   v1::JobStatus::Standby Describe() const;
   // Not OK once another server has taken over.

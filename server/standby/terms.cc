@@ -51,11 +51,11 @@ void Terms::Follow() {
 }
 
 void Terms::Claim(int64_t number, bool paired, bool insist) {
-  Wish wish{own_, insist};
-  wish.term.set_number(number);
-  wish.term.set_paired(paired);
+  PendingClaim claim{own_, insist};
+  claim.term.set_number(number);
+  claim.term.set_paired(paired);
   const std::lock_guard lock(mutex_);
-  wish_ = std::move(wish);
+  claim_ = std::move(claim);
   view_.claiming = true;
   ScheduleLocked(0);
 }
@@ -84,39 +84,39 @@ bool Terms::Step(int64_t step) {
   const std::lock_guard step_lock(step_mutex_);
   std::unique_lock lock(mutex_);
   if (stopped_ || view_.lost || step != next_step_) return false;
-  const std::optional<Wish> wish = wish_;
+  const std::optional<PendingClaim> claim = claim_;
   lock.unlock();
   // A claim comes alone, since training waits for it.
-  absl::Status status = wish ? TryClaim(*wish) : ReadNewest();
-  if (const View now = view(); !wish && status.ok() && now.newest.number() > 0 && !now.lost)
+  absl::Status status = claim ? TryClaim(*claim) : ReadNewest();
+  if (const View now = view(); !claim && status.ok() && now.newest.number() > 0 && !now.lost)
     status = now.held ? ShowAlive(now) : WatchHolder(now);
   lock.lock();
   view_.read |= status.ok();
   // While the store fails, the holder may be as unable to write as this server is to read.
   if (!status.ok()) view_.silent_seconds = 0;
-  if (!status.ok() && view_.error.ok() && view_.read)
-    spdlog::warn("{}", Printable(status.message()));
+  if (!status.ok() && view_.error.ok() && !absl::IsInvalidArgument(status))
+    spdlog::warn("{}; trying again", Printable(status.message()));
   view_.error = status;
   if (step == next_step_)
-    ScheduleLocked(wish_ ? kRetrySeconds : own_.lease_seconds() / kStepsInLease);
+    ScheduleLocked(claim_ ? kRetrySeconds : own_.lease_seconds() / kStepsInLease);
   return true;
 }
 
-absl::Status Terms::TryClaim(const Wish& wish) {
+absl::Status Terms::TryClaim(const PendingClaim& claim) {
   const absl::Status status =
-      runtime_.disk.BeginTerm(shard_, wish.term.number(), TextOf(wish.term));
+      runtime_.disk.BeginTerm(shard_, claim.term.number(), TextOf(claim.term));
   const bool beaten = absl::IsAlreadyExists(status);
-  if (!status.ok() && !beaten && wish.insist) return status;
+  if (!status.ok() && !beaten && claim.insist) return status;
   // So that the server does not act on the view that made it claim.
   const absl::Status read = beaten ? ReadNewest() : status;
   const std::lock_guard lock(mutex_);
-  wish_.reset();
+  claim_.reset();
   view_.claiming = view_.released = false;
   view_.silent_seconds = 0;
   view_.lost |= beaten && view_.held;
   if (status.ok()) {
     view_.held = true;
-    view_.newest = wish.term;
+    view_.newest = claim.term;
   }
   return read;
 }
@@ -143,9 +143,9 @@ absl::Status Terms::ReadNewest() {
   view_.silent_seconds = 0;
   if (newest.holder() != own_.holder()) {
     view_.lost = view_.held;
-  } else if (!wish_) {
+  } else if (!claim_) {
     // A claim that seemed to fail had succeeded. Repeating it locks the earlier holder out.
-    wish_ = {newest, /*insist=*/true};
+    claim_ = {newest, /*insist=*/true};
     view_.claiming = true;
   }
   view_.newest = std::move(newest);

@@ -53,7 +53,7 @@ class Terms : public std::enable_shared_from_this<Terms> {
   bool Release();
 
  private:
-  struct Wish {
+  struct PendingClaim {
     v1::Term term;
     bool insist = false;
   };
@@ -61,7 +61,7 @@ class Terms : public std::enable_shared_from_this<Terms> {
   // In place of any step that was scheduled.
   void ScheduleLocked(double seconds);
   bool Step(int64_t step);
-  absl::Status TryClaim(const Wish& wish);
+  absl::Status TryClaim(const PendingClaim& claim);
   absl::Status ReadNewest();
   absl::Status ShowAlive(const View& view);
   absl::Status WatchHolder(const View& view);
@@ -80,7 +80,7 @@ class Terms : public std::enable_shared_from_this<Terms> {
 
   mutable std::mutex mutex_;  // Guards the rest, and is never held while the store is asked.
   View view_;
-  std::optional<Wish> wish_;
+  std::optional<PendingClaim> claim_;
   int64_t next_step_ = 0;
 };
 

@@ -6,16 +6,16 @@
 
 namespace accrual {
 
-inline constexpr double kTwinHeartbeat = 0.1;
+inline constexpr double kHeartbeatLeases = 0.1;
 
 // When the two cannot reach each other, the one that the workers can reach should win the next
 // term. So a primary that hears workers drops its standby before that would take over, and one that
 // hears none waits until well after.
-inline constexpr double kDropStandby = 0.4;
-inline constexpr double kTakeOver = 0.5;
-inline constexpr double kDropStandbyUnheard = 1;
+inline constexpr double kDropLeases = 0.4;
+inline constexpr double kTakeOverLeases = 0.5;
+inline constexpr double kDropUnheardLeases = 1;
 // Workers send heartbeats every 0.2.
-inline constexpr double kWorkersHeard = 0.3;
+inline constexpr double kWorkersHeardLeases = 0.3;
 
 inline absl::Status SilentFor(double seconds) {
   return absl::UnavailableError(absl::StrFormat("it was silent for %.1f s", seconds));
