@@ -180,10 +180,11 @@ absl::Status Standby::Decide(const Terms::View& view) {
   const double lease = newest.lease_seconds() > 0 ? newest.lease_seconds() : own.lease_seconds();
   // One that is started beside its primary leaves the folder's last run to that.
   const bool invited = view.released && (met_primary_ || !options_.asked);
-  // It has the holder's port, so that is dead. But a standby with the state must come first.
-  const bool free = newest.number() == 0
-                        ? !options_.asked
-                        : invited || view.silent_seconds >= lease || (was_own && !newest.paired());
+  // With the holder's address, it waits only to see that this is no Pod which is still ending. But
+  // a standby with the state must come first.
+  const double patience = (was_own && !newest.paired() ? kOwnAddressLeases : 1) * lease;
+  const bool free =
+      newest.number() == 0 ? !options_.asked : invited || view.silent_seconds >= patience;
   if (free && view.error.ok()) {
     Claim(newest.number() + 1, /*paired=*/options_.asked, /*insist=*/false);
   } else if (options_.asked || (newest.paired() && !options_.overwrite)) {

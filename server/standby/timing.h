@@ -16,6 +16,8 @@ inline constexpr double kTakeOverLeases = 0.5;
 inline constexpr double kDropUnheardLeases = 1;
 // Workers send heartbeats every 0.2.
 inline constexpr double kWorkersHeardLeases = 0.3;
+// The holder of a term shows that it is alive every 0.2.
+inline constexpr double kOwnAddressLeases = 0.35;
 
 inline absl::Status SilentFor(double seconds) {
   return absl::UnavailableError(absl::StrFormat("it was silent for %.1f s", seconds));
