@@ -96,12 +96,6 @@ absl::Status MemoryStore::Put(std::string_view key, std::string_view bytes, IfEx
   return Store(key, bytes, if_exists);
 }
 
-absl::Status MemoryStore::Copy(const ObjectInfo& from, std::string_view to) {
-  ASSIGN_OR_RETURN(const auto lock, Enter("Copy", to));
-  ASSIGN_OR_RETURN(const Object* object, Find(from.key));
-  return Store(to, object->bytes, IfExists::kReplace);
-}
-
 absl::Status MemoryStore::Delete(std::string_view key) {
   ASSIGN_OR_RETURN(const auto lock, Enter("Delete", key));
   objects_.erase(std::string(key));
@@ -136,8 +130,7 @@ absl::StatusOr<std::string> MemoryStore::CopyPart(const Upload& upload, int numb
   return StorePart(upload, number, bytes);
 }
 
-absl::Status MemoryStore::CompleteUpload(const Upload& upload, std::span<const std::string> etags,
-                                         IfExists if_exists) {
+absl::Status MemoryStore::CompleteUpload(const Upload& upload, std::span<const std::string> etags) {
   ASSIGN_OR_RETURN(const auto lock, Enter("CompleteUpload", upload.key));
   ASSIGN_OR_RETURN(OpenUpload* const open, FindUpload(upload));
   if (etags.empty()) return BadInput("an upload needs a part");
@@ -150,7 +143,7 @@ absl::Status MemoryStore::CompleteUpload(const Upload& upload, std::span<const s
     }
     bytes += part->second.bytes;
   }
-  RETURN_IF_ERROR(Store(upload.key, bytes, if_exists));
+  RETURN_IF_ERROR(Store(upload.key, bytes, IfExists::kReplace));
   uploads_.erase(upload.id);
   return absl::OkStatus();
 }

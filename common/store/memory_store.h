@@ -22,7 +22,6 @@ class MemoryStore : public ObjectStore {
   absl::Status GetRange(const ObjectInfo& object, uint64_t offset, std::span<char> into) override;
   absl::StatusOr<Listing> List(std::string_view prefix, std::string_view delimiter) override;
   absl::Status Put(std::string_view key, std::string_view bytes, IfExists if_exists) override;
-  absl::Status Copy(const ObjectInfo& from, std::string_view to) override;
   absl::Status Delete(std::string_view key) override;
   absl::Status DeleteVersion(const ObjectInfo& object) override;
   absl::StatusOr<Upload> CreateUpload(std::string_view key) override;
@@ -30,8 +29,7 @@ class MemoryStore : public ObjectStore {
                                       std::string_view bytes) override;
   absl::StatusOr<std::string> CopyPart(const Upload& upload, int number, const ObjectInfo& from,
                                        uint64_t offset, uint64_t size) override;
-  absl::Status CompleteUpload(const Upload& upload, std::span<const std::string> etags,
-                              IfExists if_exists) override;
+  absl::Status CompleteUpload(const Upload& upload, std::span<const std::string> etags) override;
   absl::Status AbortUpload(const Upload& upload) override;
   absl::StatusOr<std::vector<Upload>> ListUploads(std::string_view prefix) override;
 

@@ -9,11 +9,11 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <thread>
 
 #include "common/base/size.h"
 #include "common/base/status.h"
+#include "common/store/variable.h"
 
 namespace accrual {
 namespace {
@@ -28,11 +28,6 @@ constexpr std::chrono::milliseconds kPoll(5);
 absl::Status Unusable(const fs::path& path, std::string_view action) {
   return BadInput(FileError(path, action).message(),
                   "; set ACCRUAL_OBJECT_CACHE to a folder of your own, on a local disk");
-}
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
 }
 
 FileDescriptor OpenEntry(const fs::path& path, struct stat& status) {

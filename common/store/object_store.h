@@ -2,6 +2,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -12,8 +13,14 @@ namespace accrual {
 
 // S3's limits. Only an upload's last part may be smaller than the least.
 inline constexpr uint64_t kLeastPartBytes = uint64_t{5} << 20;
-inline constexpr uint64_t kMostRequestBytes = uint64_t{5} << 30;  // Of a put, a copy or a part.
 inline constexpr int kMostParts = 10'000;
+
+// The size of all parts but the last, for an object of `size` bytes.
+constexpr uint64_t PartBytes(uint64_t size) {
+  // Small enough that a lost part is cheap to send again.
+  constexpr uint64_t kUsualPartBytes = uint64_t{16} << 20;
+  return std::max(kUsualPartBytes, (size + kMostParts - 1) / kMostParts);
+}
 
 // One version of an object.
 struct ObjectInfo {
@@ -60,10 +67,8 @@ class ObjectStore {
   // All pages. Keys that have a `delimiter` after the prefix are rolled up into prefixes.
   virtual absl::StatusOr<Listing> List(std::string_view prefix, std::string_view delimiter) = 0;
 
-  // Each is one request; transfer.h takes any size. A copy, also of a part, reads whichever version
-  // is there, since some stores refuse every condition on a source that was uploaded in parts.
+  // One request, so for a small object.
   virtual absl::Status Put(std::string_view key, std::string_view bytes, IfExists if_exists) = 0;
-  virtual absl::Status Copy(const ObjectInfo& from, std::string_view to) = 0;
   // An object that does not exist is no failure.
   virtual absl::Status Delete(std::string_view key) = 0;
   // Only that version. Some stores refuse the condition, and some ignore it.
@@ -74,13 +79,14 @@ class ObjectStore {
   // Parts count from 1. Both return the part's ETag.
   virtual absl::StatusOr<std::string> PutPart(const Upload& upload, int number,
                                               std::string_view bytes) = 0;
+  // Reads whichever version is there, since some stores refuse every condition on a source that was
+  // uploaded in parts.
   virtual absl::StatusOr<std::string> CopyPart(const Upload& upload, int number,
                                                const ObjectInfo& from, uint64_t offset,
                                                uint64_t size) = 0;
   // Takes the ETags of parts 1, 2 and so on. kNotFound if the upload was aborted, and with some
   // stores also if an attempt whose answer was lost has completed it.
-  virtual absl::Status CompleteUpload(const Upload& upload, std::span<const std::string> etags,
-                                      IfExists if_exists) = 0;
+  virtual absl::Status CompleteUpload(const Upload& upload, std::span<const std::string> etags) = 0;
   // An upload that has ended is no failure.
   virtual absl::Status AbortUpload(const Upload& upload) = 0;
   // All pages of the open uploads whose keys start with `prefix`.

@@ -7,7 +7,6 @@
 #include "common/base/testing.h"
 #include "common/store/bucket.h"
 #include "common/store/memory_store.h"
-#include "common/store/transfer.h"
 
 namespace accrual {
 namespace {
@@ -20,6 +19,17 @@ class ObjectStoreTest : public testing::Test {
  protected:
   void Put(std::string_view key, std::string_view bytes) {
     ASSERT_OK(store_->Put(key, bytes, IfExists::kReplace));
+  }
+
+  void Copy(const ObjectInfo& from, std::string_view to) {
+    const Upload upload = ValueOf(store_->CreateUpload(to));
+    std::vector<std::string> etags;
+    for (uint64_t offset = 0; offset < from.size; offset += kLeastPartBytes) {
+      const uint64_t size = std::min(kLeastPartBytes, from.size - offset);
+      const int number = static_cast<int>(etags.size()) + 1;
+      etags.push_back(ValueOf(store_->CopyPart(upload, number, from, offset, size)));
+    }
+    ASSERT_OK(store_->CompleteUpload(upload, etags));
   }
 
   const char* bucket_ = std::getenv("ACCRUAL_TEST_BUCKET");
@@ -38,7 +48,7 @@ TEST_F(ObjectStoreTest, KeepsCopiesAndDeletesObjects) {
   EXPECT_EQ(object.size, 7);
   EXPECT_THAT(ValueOf(store_->List("odd/", "")).objects,
               ElementsAre(testing::FieldsAre(key, 7, object.etag)));
-  ASSERT_OK(CopyObject(*store_, object, "copy"));
+  Copy(object, "copy");
   EXPECT_EQ(ValueOf(store_->Get("copy")), "content");
   EXPECT_OK(store_->Delete(key));
   EXPECT_OK(store_->Delete(key));
@@ -55,16 +65,11 @@ TEST_F(ObjectStoreTest, ReadsRangesOfOneVersion) {
   EXPECT_OK(store_->GetRange(object, 10, {}));
   Put("digits", "9876543210");
   EXPECT_TRUE(absl::IsFailedPrecondition(store_->GetRange(object, 7, range)));
-  const Upload upload = ValueOf(store_->CreateUpload("stale"));
-  EXPECT_TRUE(absl::IsFailedPrecondition(CopyParts(*store_, upload, object).status()));
 }
 
 TEST_F(ObjectStoreTest, CreatesOnlyOnce) {
   Put("once", "first");
   EXPECT_TRUE(absl::IsAlreadyExists(store_->Put("once", "second", IfExists::kFail)));
-  const Upload upload = ValueOf(store_->CreateUpload("once"));
-  const std::vector<std::string> etags = ValueOf(PutParts(*store_, upload, {"third"}));
-  EXPECT_TRUE(absl::IsAlreadyExists(store_->CompleteUpload(upload, etags, IfExists::kFail)));
   EXPECT_EQ(ValueOf(store_->Get("once")), "first");
 }
 
@@ -102,38 +107,31 @@ TEST_F(ObjectStoreTest, ListsMoreThanAPage) {
 
 TEST_F(ObjectStoreTest, AnAbortedUploadCannotComplete) {
   const Upload upload = ValueOf(store_->CreateUpload("aborted/file"));
-  const std::vector<std::string> etags = ValueOf(PutParts(*store_, upload, {"text"}));
+  const std::vector<std::string> etags = {ValueOf(store_->PutPart(upload, 1, "text"))};
   const std::vector<Upload> open = ValueOf(store_->ListUploads("aborted/"));
   EXPECT_THAT(open, testing::Contains(testing::FieldsAre(upload.key, upload.id)));
   for (const Upload& each : open) ASSERT_OK(store_->AbortUpload(each));
   EXPECT_OK(store_->AbortUpload(upload));
   EXPECT_THAT(ValueOf(store_->ListUploads("aborted/")), IsEmpty());
-  EXPECT_TRUE(absl::IsNotFound(store_->CompleteUpload(upload, etags, IfExists::kReplace)));
+  EXPECT_TRUE(absl::IsNotFound(store_->CompleteUpload(upload, etags)));
   EXPECT_TRUE(absl::IsNotFound(store_->Head(upload.key).status()));
 }
 
 TEST_F(ObjectStoreTest, WritesAndCopiesInParts) {
-  std::string large(PartBytes(0) + 100, ' ');
+  std::string large(kLeastPartBytes + 100, ' ');
   for (size_t i = 0; i < large.size(); ++i) large[i] = static_cast<char>(i % 251);
-  ASSERT_OK(WriteObject(*store_, "large", {"head", "", large, "tail"}));
-  ASSERT_OK(CopyObject(*store_, ValueOf(store_->Head("large")), "large-copy"));
-  EXPECT_TRUE(ValueOf(store_->Get("large-copy")) == absl::StrCat("head", large, "tail"));
+  const Upload upload = ValueOf(store_->CreateUpload("large"));
+  const std::vector<std::string> etags = {ValueOf(store_->PutPart(upload, 1, large)),
+                                          ValueOf(store_->PutPart(upload, 2, "tail"))};
+  ASSERT_OK(store_->CompleteUpload(upload, etags));
+  Copy(ValueOf(store_->Head("large")), "large-copy");
+  EXPECT_TRUE(ValueOf(store_->Get("large-copy")) == large + "tail");
 }
 
-TEST(TransferTest, AFailureLeavesNoUploadOpen) {
-  MemoryStore store;
-  store.before = [](std::string_view method, std::string_view) {
-    return method == "CompleteUpload" ? absl::UnavailableError("down") : absl::OkStatus();
-  };
-  const std::string large(PartBytes(0) + 1, 'x');
-  EXPECT_EQ(WriteObject(store, "large", {large}), absl::UnavailableError("down"));
-  EXPECT_THAT(ValueOf(store.ListUploads("")), IsEmpty());
-}
-
-TEST(TransferTest, PartsStayWithinTheLimits) {
+TEST(PartBytesTest, StaysWithinTheLimits) {
   for (const uint64_t size : {uint64_t{1}, (uint64_t{200} << 30) + 1, uint64_t{5} << 40}) {
     EXPECT_GE(PartBytes(size), kLeastPartBytes);
-    EXPECT_LE(PartBytes(size), kMostRequestBytes);
+    EXPECT_LE(PartBytes(size), uint64_t{5} << 30);
     EXPECT_GE(PartBytes(size) * kMostParts, size);
   }
 }

@@ -28,8 +28,6 @@ std::chrono::milliseconds PatienceOf(const BucketOptions& options) {
 
 bool IsAtTop(std::string_view name) { return name.find('/') == std::string_view::npos; }
 
-bool IsOfTerms(std::string_view name) { return name.substr(0, name.find('/')) == kTermsFolder; }
-
 Bytes Copied(std::string_view bytes) {
   const auto copy = std::make_shared<const std::string>(bytes);
   return {*copy, copy};
@@ -135,8 +133,6 @@ bool BucketDisk::Has(std::string_view name) const {
 }
 
 absl::StatusOr<std::vector<std::string>> BucketDisk::List(std::string_view folder) const {
-  RETURN_IF_ERROR(failure());
-  if (IsOfTerms(folder)) return remote_.List(folder);
   ASSIGN_OR_RETURN(const Lock lock, View());
   std::set<std::string> names;
   for (const std::string& name : NamesUnder(folder)) names.insert(name.substr(0, name.find('/')));
@@ -338,8 +334,6 @@ absl::Status BucketDisk::Rename(std::string_view from, std::string_view to) {
 }
 
 absl::Status BucketDisk::Remove(std::string_view name) {
-  RETURN_IF_ERROR(failure());
-  if (IsOfTerms(name)) return remote_.Remove(name);
   ASSIGN_OR_RETURN(const Lock lock, ViewToChange());
   Erase(std::string(name));
   return absl::OkStatus();

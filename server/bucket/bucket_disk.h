@@ -31,7 +31,6 @@ class BucketDisk final : public Disk {
 
   std::string PathOf(std::string_view name) const override;
   bool Has(std::string_view name) const override;
-  // Within the folder of terms, this and Remove go to the store, as Get does.
   absl::StatusOr<std::vector<std::string>> List(std::string_view folder) const override;
   absl::StatusOr<Bytes> Read(std::string_view name) const override;
 

@@ -220,6 +220,18 @@ TEST_F(BucketDiskTest, AFileOfManyPartsComesBack) {
   EXPECT_TRUE(Text(*Open(), "b") == bytes);
 }
 
+TEST_F(BucketDiskTest, ACopyIsNeverOfTwoVersions) {
+  ASSERT_OK(store_->Put("run/a", std::string(PartBytes(0) + 1, '1'), IfExists::kReplace));
+  Trap("CopyPart", [&] {
+    EXPECT_OK(store_->Put("run/a", std::string(PartBytes(0) + 2, '2'), IfExists::kReplace));
+  });
+  RemoteFolder remote({store_, store_}, "run/", {});
+  EXPECT_TRUE(absl::IsFailedPrecondition(
+      remote.Make({.kind = Change::Kind::kCopy, .name = "b", .from = "a"})));
+  EXPECT_TRUE(absl::IsNotFound(store_->Head("run/b").status()));
+  EXPECT_THAT(ValueOf(store_->ListUploads("")), IsEmpty());
+}
+
 TEST_F(BucketDiskTest, AnOutageIsNeitherDamageNorAMissingFile) {
   ASSERT_OK(store_->Put(absl::StrCat("run/", kCheckpoint), "bytes", IfExists::kReplace));
   const auto disk = Open(/*timeout_seconds=*/0);

@@ -10,7 +10,6 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/store/patience.h"
-#include "common/store/transfer.h"
 #include "server/bucket/run_names.h"
 
 namespace accrual {
@@ -160,9 +159,7 @@ absl::Status RemoteFolder::Commit(std::string_view name, uint64_t size, PartSend
     return absl::OkStatus();
   });
   if (status.ok()) status = CheckTerm();
-  if (status.ok())
-    status =
-        Repeat([&] { return stores_.bulk->CompleteUpload(upload, etags, IfExists::kReplace); });
+  if (status.ok()) status = Repeat([&] { return stores_.bulk->CompleteUpload(upload, etags); });
   if (!status.ok() && !absl::IsUnavailable(status)) stores_.bulk->AbortUpload(upload).IgnoreError();
   return status;
 }
@@ -183,10 +180,18 @@ absl::Status RemoteFolder::Copy(std::string_view from, std::string_view to) {
     return Delete(to);
   }
   RETURN_IF_ERROR(source.status());
-  return Commit(to, source->size,
-                [&](const Upload& upload, int number, uint64_t offset, uint64_t size) {
-                  return stores_.bulk->CopyPart(upload, number, *source, offset, size);
-                });
+  const auto copy = [&](const Upload& upload, int number, uint64_t offset,
+                        uint64_t size) -> absl::StatusOr<std::string> {
+    ASSIGN_OR_RETURN(std::string etag,
+                     stores_.bulk->CopyPart(upload, number, *source, offset, size));
+    if (size == source->size) return etag;
+    // Otherwise the parts may be of two versions.
+    ASSIGN_OR_RETURN(const ObjectInfo now, stores_.bulk->Head(source->key));
+    if (now.etag == source->etag) return etag;
+    return absl::FailedPreconditionError(stores_.bulk->UrlOf(now.key) +
+                                         ": has changed in the store");
+  };
+  return Commit(to, source->size, copy);
 }
 
 absl::Status RemoteFolder::Delete(std::string_view name) {
@@ -256,22 +261,6 @@ absl::Status RemoteFolder::Put(std::string_view name, std::string_view text) {
 
 absl::StatusOr<std::string> RemoteFolder::Get(std::string_view name) {
   return stores_.brief->Get(KeyOf(name));
-}
-
-absl::StatusOr<std::vector<std::string>> RemoteFolder::List(std::string_view folder) {
-  const std::string start = KeyOf(folder) + "/";
-  ASSIGN_OR_RETURN(const Listing listing, stores_.brief->List(start, "/"));
-  std::vector<std::string> names;
-  for (const ObjectInfo& object : listing.objects) {
-    if (object.key != start) names.push_back(object.key.substr(start.size()));
-  }
-  for (const std::string& inner : listing.prefixes)
-    names.emplace_back(absl::StripSuffix(inner, "/").substr(start.size()));
-  return names;
-}
-
-absl::Status RemoteFolder::Remove(std::string_view name) {
-  return stores_.brief->Delete(KeyOf(name));
 }
 
 std::optional<RemoteFolder::Terms> RemoteFolder::terms() const {

@@ -53,8 +53,6 @@ class RemoteFolder {
   absl::Status BeginTerm(int shard, int64_t term, std::string_view text);
   absl::Status Put(std::string_view name, std::string_view text);
   absl::StatusOr<std::string> Get(std::string_view name);
-  absl::StatusOr<std::vector<std::string>> List(std::string_view folder);
-  absl::Status Remove(std::string_view name);
 
   // The first and the latest of those that it has begun.
   struct Terms {

@@ -11,6 +11,7 @@
 
 #include "common/base/host.h"
 #include "common/base/status.h"
+#include "common/store/variable.h"
 
 namespace accrual {
 namespace {
@@ -20,11 +21,6 @@ using Path = std::filesystem::path;
 absl::Status NoRoom(const Path& path, std::string_view action) {
   return absl::UnavailableError(absl::StrCat(FileError(path, action).message(),
                                              "; make room, or name another folder in --staging"));
-}
-
-Path Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value == '/' ? value : "";
 }
 
 bool IsUsable(const Path& folder) {
@@ -41,9 +37,9 @@ bool IsUsable(const Path& folder) {
 Path DefaultRoot() {
   const std::string among_others = absl::StrCat("accrual-staging-", geteuid());
   for (const Path& folder :
-       {Variable("XDG_CACHE_HOME") / "accrual/staging", Variable("HOME") / ".cache/accrual/staging",
-        Variable("TMPDIR") / among_others, Path("/var/tmp") / among_others,
-        Path("/tmp") / among_others}) {
+       {Path(Variable("XDG_CACHE_HOME")) / "accrual/staging",
+        Path(Variable("HOME")) / ".cache/accrual/staging", Path(Variable("TMPDIR")) / among_others,
+        Path("/var/tmp") / among_others, Path("/tmp") / among_others}) {
     if (folder.is_absolute() && IsUsable(folder)) return folder;
   }
   return {};

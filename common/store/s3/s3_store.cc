@@ -2,7 +2,6 @@
 #include <aws/core/utils/stream/PreallocatedStreamBuf.h>
 #include <aws/s3/model/AbortMultipartUploadRequest.h>
 #include <aws/s3/model/CompleteMultipartUploadRequest.h>
-#include <aws/s3/model/CopyObjectRequest.h>
 #include <aws/s3/model/CreateMultipartUploadRequest.h>
 #include <aws/s3/model/DeleteObjectRequest.h>
 #include <aws/s3/model/GetObjectRequest.h>
@@ -140,12 +139,6 @@ class S3Store : public ObjectStore {
     return Annotate(connection_->Send(put, if_exists).status(), UrlOf(key));
   }
 
-  absl::Status Copy(const ObjectInfo& from, std::string_view to) override {
-    auto request = About<model::CopyObjectRequest>(to);
-    request.SetCopySource(Source(from));
-    return Send(from.key, &S3Client::CopyObject, request).status();
-  }
-
   absl::Status Delete(std::string_view key) override {
     return UnlessGone(
         Send(key, &S3Client::DeleteObject, About<model::DeleteObjectRequest>(key)).status());
@@ -186,16 +179,14 @@ class S3Store : public ObjectStore {
     return result.GetCopyPartResult().GetETag();
   }
 
-  absl::Status CompleteUpload(const Upload& upload, std::span<const std::string> etags,
-                              IfExists if_exists) override {
+  absl::Status CompleteUpload(const Upload& upload, std::span<const std::string> etags) override {
     model::CompletedMultipartUpload parts;
     for (int number = 0; const std::string& etag : etags) {
       parts.AddParts(model::CompletedPart().WithPartNumber(++number).WithETag(etag));
     }
     auto request = About<model::CompleteMultipartUploadRequest>(upload.key);
     request.WithUploadId(upload.id).WithMultipartUpload(std::move(parts));
-    if (if_exists == IfExists::kFail) request.SetIfNoneMatch("*");
-    return Send(upload.key, &S3Client::CompleteMultipartUpload, request, if_exists).status();
+    return Send(upload.key, &S3Client::CompleteMultipartUpload, request).status();
   }
 
   absl::Status AbortUpload(const Upload& upload) override {
@@ -235,10 +226,9 @@ class S3Store : public ObjectStore {
   absl::StatusOr<S3Connection::ResultOf<Outcome>> Send(std::string_view key,
                                                        Outcome (S3Client::*call)(const Request&)
                                                            const,
-                                                       const Request& request,
-                                                       IfExists if_exists = IfExists::kReplace) {
+                                                       const Request& request) {
     const auto attempt = [&](const S3Client& client) { return (client.*call)(request); };
-    return Annotate(connection_->Send(attempt, if_exists), UrlOf(key));
+    return Annotate(connection_->Send(attempt), UrlOf(key));
   }
 
   // The SDK escapes it.
