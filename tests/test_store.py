@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.bucket import Answer
 from tests.harness import ROOT, TIMEOUT
 
 pytestmark = pytest.mark.xdist_group("store")
@@ -32,6 +33,13 @@ def test_the_client_keeps_the_contract_through_faults(program, bucket):
     rules = [bucket.fail(fault, every=7 + index) for index, fault in enumerate(faults)]
     passes(program, bucket, "ObjectStoreTest.*-*.ListsMoreThanAPage")
     assert all(rule.hits > 1 for rule in rules)
+
+
+@pytest.mark.parametrize("step", ["^PUT copy.*uploadId", "^POST copy.*uploadId"])
+def test_an_answer_that_ends_after_its_header_is_no_success(program, bucket, step):
+    rule = bucket.fail(Answer(200), step, times=1)
+    passes(program, bucket, "ObjectStoreTest.KeepsCopiesAndDeletesObjects")
+    assert rule.hits == 1
 
 
 @pytest.mark.slow

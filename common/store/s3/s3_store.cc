@@ -53,6 +53,14 @@ absl::Status UnlessGone(const absl::Status& status) {
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
+// S3 sends the 200 of a copy or a completion before it does the work, and may then break off.
+Aws::S3::S3Error BrokenOff() {
+  Aws::S3::S3Error error(Aws::Client::AWSError<Aws::S3::S3Errors>(
+      Aws::S3::S3Errors::INTERNAL_FAILURE, "", "without an ETag", /*isRetryable=*/true));
+  error.SetResponseCode(Aws::Http::HttpResponseCode::OK);
+  return error;
+}
+
 class S3Store : public ObjectStore {
  public:
   S3Store(std::string_view bucket, std::unique_ptr<S3Connection> connection)
@@ -175,7 +183,13 @@ class S3Store : public ObjectStore {
     request.SetCopySource(Source(from));
     // S3 takes a range only of a source that is larger than the least part.
     if (size != from.size) request.SetCopySourceRange(RangeHeader(offset, size));
-    ASSIGN_OR_RETURN(const auto result, Send(from.key, &S3Client::UploadPartCopy, request));
+    const auto copy = [&](const S3Client& client) -> model::UploadPartCopyOutcome {
+      auto outcome = client.UploadPartCopy(request);
+      if (outcome.IsSuccess() && outcome.GetResult().GetCopyPartResult().GetETag().empty())
+        return BrokenOff();
+      return outcome;
+    };
+    ASSIGN_OR_RETURN(const auto result, Annotate(connection_->Send(copy), UrlOf(from.key)));
     return result.GetCopyPartResult().GetETag();
   }
 
@@ -186,7 +200,12 @@ class S3Store : public ObjectStore {
     }
     auto request = About<model::CompleteMultipartUploadRequest>(upload.key);
     request.WithUploadId(upload.id).WithMultipartUpload(std::move(parts));
-    return Send(upload.key, &S3Client::CompleteMultipartUpload, request).status();
+    const auto complete = [&](const S3Client& client) -> model::CompleteMultipartUploadOutcome {
+      auto outcome = client.CompleteMultipartUpload(request);
+      if (outcome.IsSuccess() && outcome.GetResult().GetETag().empty()) return BrokenOff();
+      return outcome;
+    };
+    return Annotate(connection_->Send(complete).status(), UrlOf(upload.key));
   }
 
   absl::Status AbortUpload(const Upload& upload) override {
