@@ -42,6 +42,13 @@ def test_an_answer_that_ends_after_its_header_is_no_success(program, bucket, ste
     assert rule.hits == 1
 
 
+@pytest.mark.parametrize("match", ["", "^HEAD"], ids=["any", "head"])
+def test_a_gateways_404_is_no_missing_object(program, bucket, match):
+    rule = bucket.fail(Answer(404, b"404 page not found"), match, every=3)
+    passes(program, bucket, "ObjectStoreTest.Keeps*:*.ReadsRanges*:*.DeletesOnly*")
+    assert rule.hits > 1
+
+
 @pytest.mark.slow
 def test_the_client_reads_every_page(program, bucket):
     passes(program, bucket, "ObjectStoreTest.ListsMoreThanAPage")

@@ -62,11 +62,12 @@ absl::Status ToStatus(const S3Failure& failure) {
     return BadInput("there is no such bucket; check its name and AWS_ENDPOINT_URL, or create it");
   }
   if (is({"NoSuchUpload"})) return absl::NotFoundError("the upload has been aborted or completed");
-  if (http == 404) return absl::NotFoundError("there is no such object");
+  if (is({"NoSuchKey"})) return absl::NotFoundError("there is no such object");
   if (http == 412 && failure.only_if_absent) return absl::AlreadyExistsError("exists already");
   if (http == 412 || http == 416) return absl::FailedPreconditionError("has changed in the store");
   // A copy or a completion can fail after its 200 has been sent. A 409 is a race between writers.
-  if (http < 300 || http == 307 || http == 408 || http == 409 || http == 429 ||
+  // Any other 404 may be a gateway's, while the store behind it restarts.
+  if (http < 300 || http == 307 || http == 404 || http == 408 || http == 409 || http == 429 ||
       (http >= 500 && http != 501) || is({"RequestTimeout", "IncompleteBody", "BadDigest"})) {
     return absl::UnavailableError(absl::StrCat("the store has failed (", said, ")"));
   }

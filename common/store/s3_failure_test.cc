@@ -13,7 +13,7 @@ TEST(S3FailureTest, TellsWhatMayPassFromWhatIsSettled) {
   for (const absl::Status& status :
        {Answer(-1, "", "curlCode: 28, Timeout was reached"), Answer(503, "SlowDown"),
         Answer(200, "InternalError"), Answer(409, "ConditionalRequestConflict"),
-        Answer(400, "RequestTimeout"), Answer(429, "")}) {
+        Answer(400, "RequestTimeout"), Answer(429, ""), Answer(404, ""), Answer(404, "NotFound")}) {
     EXPECT_TRUE(absl::IsUnavailable(status)) << status;
   }
   EXPECT_TRUE(absl::IsNotFound(Answer(404, "NoSuchKey")));

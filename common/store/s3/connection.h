@@ -41,9 +41,6 @@ class S3Connection {
     return result;
   }
 
-  // Whether any answer has shown that the bucket exists.
-  bool found_bucket() const { return found_bucket_; }
-
  private:
   using Error = std::optional<Aws::S3::S3Error>;
   using Attempt = absl::FunctionRef<Error(const Aws::S3::S3Client&)>;
@@ -57,8 +54,8 @@ class S3Connection {
 
   const Patience patience_;
   const std::shared_ptr<Aws::Auth::AWSCredentialsProvider> credentials_;
-  std::atomic<bool> found_bucket_ = false;
-  std::mutex mutex_;  // Guards the next two.
+  std::atomic<bool> found_bucket_ = false;  // Whether any answer has shown that it exists.
+  std::mutex mutex_;                        // Guards the next two.
   Aws::S3::S3ClientConfiguration configuration_;
   std::shared_ptr<const Aws::S3::S3Client> client_;
 };

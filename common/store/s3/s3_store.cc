@@ -49,6 +49,11 @@ std::string Quoted(std::string_view etag) {
   return absl::StrCat("\"", absl::StripSuffix(absl::StripPrefix(etag, "\""), "\""), "\"");
 }
 
+template <typename Outcome>
+int HttpOf(const Outcome& outcome) {
+  return outcome.IsSuccess() ? 200 : static_cast<int>(outcome.GetError().GetResponseCode());
+}
+
 absl::Status UnlessGone(const absl::Status& status) {
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
@@ -73,14 +78,13 @@ class S3Store : public ObjectStore {
   absl::StatusOr<ObjectInfo> Head(std::string_view key) override {
     const auto head = [&](const S3Client& client) -> model::HeadObjectOutcome {
       auto outcome = client.HeadObject(About<model::HeadObjectRequest>(key));
-      const int http =
-          outcome.IsSuccess() ? 200 : static_cast<int>(outcome.GetError().GetResponseCode());
-      if (http / 100 != 4 || (http == 404 && connection_->found_bucket())) return outcome;
+      if (HttpOf(outcome) / 100 != 4) return outcome;
       // The answer to a HEAD has no body, so only a GET learns the reason.
       const auto reason =
           client.GetObject(About<model::GetObjectRequest>(key).WithRange(RangeHeader(0, 1)));
-      if (reason.IsSuccess()) return outcome;
-      return reason.GetError();
+      // An empty object has no such range.
+      if (!reason.IsSuccess() && HttpOf(reason) != 416) return reason.GetError();
+      return client.HeadObject(About<model::HeadObjectRequest>(key));
     };
     ASSIGN_OR_RETURN(const auto result, Annotate(connection_->Send(head), UrlOf(key)));
     return ObjectInfo{std::string(key), static_cast<uint64_t>(result.GetContentLength()),
