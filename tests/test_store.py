@@ -49,6 +49,13 @@ def test_a_gateways_404_is_no_missing_object(program, bucket, match):
     assert rule.hits > 1
 
 
+def test_a_token_that_expires_later_is_waited_for(program, bucket):
+    expired = Answer(400, b"<Error><Code>ExpiredToken</Code></Error>")
+    rule = bucket.fail(expired, lambda _: len(bucket.requests) > 2, every=3)
+    passes(program, bucket, "ObjectStoreTest.KeepsCopiesAndDeletesObjects")
+    assert rule.hits > 1
+
+
 @pytest.mark.slow
 def test_the_client_reads_every_page(program, bucket):
     passes(program, bucket, "ObjectStoreTest.ListsMoreThanAPage")

@@ -71,14 +71,19 @@ absl::Status ToStatus(const S3Failure& failure) {
       (http >= 500 && http != 501) || is({"RequestTimeout", "IncompleteBody", "BadDigest"})) {
     return absl::UnavailableError(absl::StrCat("the store has failed (", said, ")"));
   }
+  const bool expired = is({"ExpiredToken", "TokenRefreshRequired"});
+  // The source of the credentials has worked before, and may give new ones.
+  const bool may_pass =
+      failure.found_bucket && (expired || (http == 403 && failure.credentials.empty()));
   const auto refusal = [&](std::string_view remedy) {
-    return BadInput("the store refuses (", said, "); ", remedy);
+    const absl::Status status = BadInput("the store refuses (", said, "); ", remedy);
+    return may_pass ? absl::UnavailableError(status.message()) : status;
   };
   if (is({"RequestTimeTooSkewed"})) return refusal("set this host's clock");
   if (http == 301 || is({"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"})) {
     return refusal("set AWS_REGION to the bucket's region");
   }
-  if (is({"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"})) {
+  if (expired || is({"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken"})) {
     return refusal("the credentials are wrong or have expired, so renew them");
   }
   if (is({"InvalidObjectState"})) return refusal("restore the object from its archive");

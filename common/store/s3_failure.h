@@ -15,6 +15,7 @@ struct S3Failure {
   // The key's id, its secret and the session's token; none if the request was not signed.
   std::vector<std::string> credentials;
   bool only_if_absent = false;  // Whether the request had If-None-Match.
+  bool found_bucket = false;    // Whether the bucket has answered an earlier request.
 };
 
 // One of the statuses that ObjectStore lists, free of credentials and signatures.

@@ -33,6 +33,17 @@ TEST(S3FailureTest, NamesTheRemedy) {
   EXPECT_THAT(Answer(-1, "", "curlCode: 60, not OK"), IsBadInput("AWS_CA_BUNDLE"));
 }
 
+TEST(S3FailureTest, WaitsForNewCredentialsOnceTheBucketHasAnswered) {
+  for (S3Failure failure : {S3Failure{400, "ExpiredToken", "", {"my-id"}},
+                            S3Failure{400, "TokenRefreshRequired", "", {"my-id"}},
+                            S3Failure{403, "AccessDenied", "", {}}}) {
+    EXPECT_THAT(ToStatus(failure), IsBadInput("credentials"));
+    failure.found_bucket = true;
+    EXPECT_TRUE(absl::IsUnavailable(ToStatus(failure))) << failure.code;
+  }
+  EXPECT_THAT(ToStatus({403, "AccessDenied", "", {"my-id"}, false, true}), IsBadInput("allow"));
+}
+
 TEST(S3FailureTest, HidesCredentialsAndSignatures) {
   const absl::Status status = Answer(
       500, "Oops", "Bad Credential=my-id/s3, Signature=0123456789abcdef of\nmy-secret here.");

@@ -85,7 +85,8 @@ absl::Status S3Connection::Explain(const Aws::S3::S3Error& error, IfExists if_ex
                     error.GetExceptionName(),
                     error.GetMessage(),
                     {},
-                    if_exists == IfExists::kFail};
+                    if_exists == IfExists::kFail,
+                    found_bucket_};
   // A body that was cut short has the status of the answer that it was to be.
   if (error.GetErrorType() == Aws::S3::S3Errors::NETWORK_CONNECTION) failure.http = 0;
   if (failure.http <= 0) return ToStatus(failure);
@@ -93,9 +94,6 @@ absl::Status S3Connection::Explain(const Aws::S3::S3Error& error, IfExists if_ex
   if (!keys.IsEmpty()) {
     failure.credentials = {keys.GetAWSAccessKeyId(), keys.GetAWSSecretKey(),
                            keys.GetSessionToken()};
-  } else if (found_bucket_ && failure.http == 403) {
-    // Their source has been there, and may be back.
-    return absl::UnavailableError(ToStatus(failure).message());
   }
   return ToStatus(failure);
 }
