@@ -56,6 +56,18 @@ def test_a_token_that_expires_later_is_waited_for(program, bucket):
     assert rule.hits > 1
 
 
+def test_missing_credentials_are_sought_once(program, bucket, tmp_path, monkeypatch):
+    searches = tmp_path / "searches"
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = echo >> {searches}\n")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    with pytest.raises(AssertionError, match="found no credentials"):
+        passes(program, bucket, "ObjectStoreTest.ListsByFolder")
+    assert len(bucket.requests) > 1
+    assert searches.read_text() == "\n"
+
+
 @pytest.mark.slow
 def test_the_client_reads_every_page(program, bucket):
     passes(program, bucket, "ObjectStoreTest.ListsMoreThanAPage")

@@ -14,6 +14,33 @@ namespace {
 // More than any caller has threads, since a request waits without end for a free connection.
 constexpr unsigned kMostConnections = 256;
 
+// The SDK's chain remembers no failure, and each search of it may wait for a metadata service.
+class CredentialSource : public Aws::Auth::AWSCredentialsProvider {
+ public:
+  explicit CredentialSource(const Aws::S3::S3ClientConfiguration& configuration)
+      : chain_(configuration.ResolveCredentialProviderConfig()) {}
+
+  Aws::Auth::AWSCredentials GetAWSCredentials() override {
+    // A source that has worked is asked again at once, since every request needs it.
+    if (found_) return chain_.GetAWSCredentials();
+    const std::lock_guard lock(mutex_);
+    if (std::chrono::steady_clock::now() < next_search_) return {};
+    Aws::Auth::AWSCredentials keys = chain_.GetAWSCredentials();
+    if (keys.IsEmpty()) {
+      next_search_ = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    } else {
+      found_ = true;
+    }
+    return keys;
+  }
+
+ private:
+  Aws::Auth::DefaultAWSCredentialsProviderChain chain_;
+  std::atomic<bool> found_ = false;
+  std::mutex mutex_;  // Guards the next.
+  std::chrono::steady_clock::time_point next_search_;
+};
+
 // The region of the bucket, if the store has refused a request for that reason.
 std::string RegionIn(const Aws::S3::S3Error& error) {
   const int http = static_cast<int>(error.GetResponseCode());
@@ -53,8 +80,7 @@ absl::StatusOr<std::unique_ptr<S3Connection>> S3Connection::Open(const Patience&
 
 S3Connection::S3Connection(Patience patience, const Aws::S3::S3ClientConfiguration& configuration)
     : patience_(std::move(patience)),
-      credentials_(std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>(
-          configuration.ResolveCredentialProviderConfig())),
+      credentials_(std::make_shared<CredentialSource>(configuration)),
       configuration_(configuration),
       client_(std::make_shared<Aws::S3::S3Client>(credentials_, nullptr, configuration_)) {}
 
