@@ -22,8 +22,10 @@ namespace fs = std::filesystem;
 
 constexpr uint64_t kMostDefaultBytes = uint64_t{32} << 30;
 constexpr std::string_view kExtension = ".object";
+constexpr std::string_view kLedger = "ledger";
 // A lock has no wait that ends.
 constexpr std::chrono::milliseconds kPoll(5);
+constexpr int kTries = 3;
 
 absl::Status Unusable(const fs::path& path, std::string_view action) {
   return BadInput(FileError(path, action).message(),
@@ -35,8 +37,10 @@ FileDescriptor OpenEntry(const fs::path& path, struct stat& status) {
   return file.valid() && fstat(file.get(), &status) == 0 ? std::move(file) : FileDescriptor();
 }
 
-bool IsWhole(const struct stat& status, uint64_t size) {
-  return (status.st_mode & S_IWUSR) == 0 && std::cmp_equal(status.st_size, size);
+// Once the folder is deleted, another user may make it.
+bool IsWhole(const struct stat& status, uint64_t size, const ObjectCache::Options& options) {
+  return (status.st_mode & S_IWUSR) == 0 && std::cmp_equal(status.st_size, size) &&
+         (!options.must_be_own || status.st_uid == geteuid());
 }
 
 // If not, the caller holds it alone until it closes the file.
@@ -56,12 +60,29 @@ void Remove(const fs::path& path, const struct stat& status, uint64_t& used) {
   if (unlink(path.c_str()) == 0) used -= std::min<uint64_t>(used, status.st_size);
 }
 
-absl::StatusOr<FileDescriptor> OpenLedger(const fs::path& folder) {
+absl::StatusOr<FileDescriptor> OpenLedger(const ObjectCache::Options& options) {
+  const fs::path& folder = options.folder;
   std::error_code ignored;
-  fs::create_directories(folder, ignored);
-  FileDescriptor ledger(open((folder / "ledger").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
+  fs::create_directories(folder.parent_path(), ignored);
+  if (mkdir(folder.c_str(), 0700) != 0 && errno != EEXIST) return Unusable(folder, "create it");
+  if (options.must_be_own) {
+    struct stat status{};
+    if (lstat(folder.c_str(), &status) != 0) return Unusable(folder, "create it");
+    if (status.st_uid != geteuid() || !S_ISDIR(status.st_mode)) {
+      errno = EPERM;
+      return Unusable(folder, "trust it");
+    }
+  }
+  FileDescriptor ledger(open((folder / kLedger).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600));
   if (!ledger.valid()) return Unusable(folder, "write there");
   return ledger;
+}
+
+bool IsAt(const FileDescriptor& file, const fs::path& path) {
+  struct stat opened{};
+  struct stat named{};
+  return fstat(file.get(), &opened) == 0 && stat(path.c_str(), &named) == 0 &&
+         opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
 }  // namespace
@@ -73,15 +94,9 @@ absl::StatusOr<ObjectCache::Options> ObjectCache::Options::FromEnvironment() {
   }
   if (!options.folder.empty()) return options;
   options.folder = TemporaryFolder() / absl::StrCat("accrual-objects-", geteuid());
-  // Anyone may have made a folder of this name, and so could change the data.
-  struct stat status{};
-  if ((mkdir(options.folder.c_str(), 0700) != 0 && errno != EEXIST) ||
-      lstat(options.folder.c_str(), &status) != 0) {
-    return Unusable(options.folder, "create it");
-  }
-  if (status.st_uid == geteuid() && S_ISDIR(status.st_mode)) return options;
-  errno = EPERM;
-  return Unusable(options.folder, "trust it");
+  options.must_be_own = true;
+  RETURN_IF_ERROR(OpenLedger(options).status());
+  return options;
 }
 
 fs::path TemporaryFolder() {
@@ -98,13 +113,17 @@ absl::StatusOr<std::optional<Bytes>> ObjectCache::Map(std::string_view id, uint6
   const fs::path path =
       options_.folder / absl::StrCat(absl::Hex(hash.high64, absl::kZeroPad16),
                                      absl::Hex(hash.low64, absl::kZeroPad16), kExtension);
-  for (;; std::this_thread::sleep_for(kPoll)) {
+  for (int failures = 0;; std::this_thread::sleep_for(kPoll)) {
     struct stat status{};
-    if (const FileDescriptor file = OpenEntry(path, status); file.valid() && IsWhole(status, size))
+    if (const FileDescriptor file = OpenEntry(path, status);
+        file.valid() && IsWhole(status, size, options_))
       return Use(file, path);
-    ASSIGN_OR_RETURN(const Admission admission, Admit(path, size));
-    if (admission.is_taken) continue;
-    const FileDescriptor& file = admission.file;
+    const absl::StatusOr<Admission> admission = Admit(path, size);
+    // The folder may have been deleted just now.
+    if (!admission.ok() && ++failures < kTries) continue;
+    RETURN_IF_ERROR(admission.status());
+    if (admission->is_taken) continue;
+    const FileDescriptor& file = admission->file;
     if (!file.valid()) return std::nullopt;
     RETURN_IF_ERROR(fill(file, path));
     // Synced first, so that no power loss leaves a whole entry with other bytes.
@@ -116,8 +135,10 @@ absl::StatusOr<std::optional<Bytes>> ObjectCache::Map(std::string_view id, uint6
 
 absl::StatusOr<ObjectCache::Admission> ObjectCache::Admit(const fs::path& path, uint64_t size) {
   const std::lock_guard lock(mutex_);
-  if (!ledger_.valid()) {
-    ASSIGN_OR_RETURN(ledger_, OpenLedger(options_.folder));
+  // The user may delete the folder at any time.
+  if (!IsAt(ledger_, options_.folder / kLedger)) {
+    ASSIGN_OR_RETURN(ledger_, OpenLedger(options_));
+    limit_.reset();
   }
   const auto deadline = std::chrono::steady_clock::now() + options_.silence;
   while (IsHeld(ledger_)) {
@@ -139,7 +160,8 @@ absl::StatusOr<ObjectCache::Admission> ObjectCache::Admit(const fs::path& path, 
   struct stat status{};
   if (const FileDescriptor other = OpenEntry(path, status); other.valid()) {
     const bool moves = std::time(nullptr) - status.st_mtime < options_.silence.count();
-    if (IsWhole(status, size) || (moves && IsHeld(other))) return Admission{FileDescriptor(), true};
+    if (IsWhole(status, size, options_) || (moves && IsHeld(other)))
+      return Admission{FileDescriptor(), true};
     Remove(path, status, used);
   }
   if (!MakeRoom(size, used)) return Admission();
@@ -153,6 +175,7 @@ absl::StatusOr<ObjectCache::Admission> ObjectCache::Admit(const fs::path& path, 
 }
 
 absl::Status ObjectCache::Survey(uint64_t& used) {
+  victims_.clear();
   uint64_t sum = 0;
   std::error_code error;
   for (fs::directory_iterator entry(options_.folder, error);

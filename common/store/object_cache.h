@@ -38,6 +38,8 @@ class ObjectCache {
     std::optional<uint64_t> most_bytes = {};
     // A process that fills an entry loses it once it has written nothing for this long.
     std::chrono::seconds silence{60};
+    // For a name that any user may take, and so could change the data.
+    bool must_be_own = false;
   };
   // Writes all of an entry's bytes. The path is for messages.
   using Fill = absl::FunctionRef<absl::Status(const FileDescriptor&, const std::filesystem::path&)>;

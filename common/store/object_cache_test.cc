@@ -86,5 +86,27 @@ TEST_F(ObjectCacheTest, TakesOverFromAProcessThatIsFrozen) {
   EXPECT_EQ(fills_, 1);
 }
 
+TEST_F(ObjectCacheTest, MakesItsFolderAgain) {
+  ObjectCache one(options_);
+  ObjectCache two(options_);
+  EXPECT_TRUE(Map(one, "aaaa"));
+  EXPECT_TRUE(Map(two, "bbbb"));
+  fs::remove_all(options_.folder);
+  EXPECT_TRUE(Map(one, "cccc"));
+  EXPECT_TRUE(Map(two, "aaaa"));
+  EXPECT_FALSE(Map(one, "bbbb"));
+  EXPECT_EQ(fs::status(options_.folder).permissions(), fs::perms::owner_all);
+}
+
+TEST_F(ObjectCacheTest, TrustsNothingElseInItsFoldersPlace) {
+  options_.must_be_own = true;
+  ObjectCache cache(options_);
+  EXPECT_TRUE(Map(cache, "aaaa"));
+  fs::remove_all(options_.folder);
+  fs::create_directory_symlink(options_.folder.parent_path(), options_.folder);
+  const auto fill = [](const FileDescriptor&, const fs::path&) { return absl::OkStatus(); };
+  EXPECT_THAT(cache.Map("aaaa", 4, fill).status(), IsBadInput("trust it"));
+}
+
 }  // namespace
 }  // namespace accrual
