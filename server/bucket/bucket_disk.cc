@@ -376,8 +376,8 @@ absl::StatusOr<std::filesystem::path> BucketDisk::KeptPath() {
 absl::StatusOr<std::filesystem::path> BucketDisk::KeepLocally() {
   RETURN_IF_ERROR(queue_.end());
   ASSIGN_OR_RETURN(std::filesystem::path folder, KeptPath());
-  const std::optional<RemoteFolder::Terms> terms = remote_.terms();
-  const KeptChanges kept{terms ? std::optional(terms->last) : std::nullopt, queue_.Stop()};
+  const RemoteFolder::Terms terms = remote_.terms().value_or(RemoteFolder::Terms());
+  const KeptChanges kept{terms.last, terms.last_text, terms.last, queue_.Stop()};
   const std::lock_guard lock(mutex_);
   std::vector<Change> at_hand;
   for (const auto& [name, file] : files_) {
@@ -393,8 +393,15 @@ absl::Status BucketDisk::UploadKept() {
   ASSIGN_OR_RETURN(const std::filesystem::path folder, KeptPath());
   ASSIGN_OR_RETURN(std::optional<KeptChanges> kept, ReadKept(folder));
   if (!kept) return absl::OkStatus();
-  const std::optional<RemoteFolder::Terms> terms = remote_.terms();
-  if (terms && kept->term != terms->first - 1) {
+  const RemoteFolder::Terms terms = remote_.terms().value_or(RemoteFolder::Terms());
+  std::optional<std::string> text;
+  if (kept->term == terms.first - 1) {
+    // First, so that this term does not count as another server's if the store fails now.
+    kept->term = terms.last;
+    RETURN_IF_ERROR(RewriteKept(folder, *kept));
+    ASSIGN_OR_RETURN(text, remote_.TextOfTerm(terms.shard, kept->made_in));
+  }
+  if (text != kept->term_text) {
     spdlog::warn(
         "another server has run since the files in {} were kept, so they are not uploaded; "
         "remove them once you need them no more",
@@ -402,8 +409,6 @@ absl::Status BucketDisk::UploadKept() {
     return absl::OkStatus();
   }
   spdlog::info("uploading the files in {}", Printable(folder.string()));
-  if (terms) kept->term = terms->last;
-  RETURN_IF_ERROR(RewriteKept(folder, *kept));
   while (!kept->changes.empty()) {
     const Kind kind = kept->changes.front().kind;
     queue_.Add(kept->changes.front());

@@ -56,8 +56,9 @@ class BucketDisk final : public Disk {
   absl::StatusOr<std::filesystem::path> KeepLocally();
   // Where that would be.
   absl::StatusOr<std::filesystem::path> KeptPath();
-  // Uploads what an earlier process has kept, unless another has held the shard since. Fails with
-  // kUnavailable if it stays kept. To be called before any other change.
+  // Uploads what an earlier process has kept, unless another has held the shard since, or the URL
+  // now has another run. Fails with kUnavailable if it stays kept. To be called after BeginTerm,
+  // and before any other change.
   absl::Status UploadKept();
 
  private:

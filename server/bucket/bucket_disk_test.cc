@@ -64,6 +64,18 @@ class BucketDiskTest : public testing::Test {
     return std::exchange(uploads_, {});
   }
 
+  // Of term 1.
+  std::filesystem::path KeepAModel() {
+    const auto disk = Open(/*timeout_seconds=*/0);
+    EXPECT_OK(disk->BeginTerm(0, 1, "first"));
+    EXPECT_OK(disk->Refresh());
+    down_ = true;
+    EXPECT_OK(disk->Write(kModelFile, {"kept"}));
+    std::filesystem::path kept = ValueOf(disk->KeepLocally());
+    down_ = false;
+    return kept;
+  }
+
   int StagedFiles() const {
     return static_cast<int>(
         std::ranges::count_if(std::filesystem::recursive_directory_iterator(staging_),
@@ -341,6 +353,32 @@ TEST_F(BucketDiskTest, WhatWasKeptIsUploadedOnlyByTheNextHolder) {
   }
   EXPECT_EQ(Stored()["aside"], "one");
   EXPECT_EQ(StagedFiles(), 0);
+}
+
+TEST_F(BucketDiskTest, WhatWasKeptIsNotUploadedOverAnotherRun) {
+  const std::filesystem::path kept = KeepAModel();
+  ASSERT_OK(store_->Delete("run/" + TermFile(0, 1)));
+  ASSERT_OK(Open()->BeginTerm(0, 1, "of another run"));
+  for (const int64_t term : {2, 3}) {
+    const auto disk = Open();
+    ASSERT_OK(disk->BeginTerm(0, term, "again"));
+    ASSERT_OK(disk->UploadKept());
+    EXPECT_THAT(Stored(), IsEmpty());
+    EXPECT_TRUE(std::filesystem::exists(kept / kModelFile));
+  }
+}
+
+TEST_F(BucketDiskTest, WhatWasKeptOutlastsASecondOutage) {
+  KeepAModel();
+  auto disk = Open(/*timeout_seconds=*/0);
+  ASSERT_OK(disk->BeginTerm(0, 2, "second"));
+  down_ = true;
+  EXPECT_TRUE(absl::IsUnavailable(disk->UploadKept()));
+  disk = Open();
+  down_ = false;
+  ASSERT_OK(disk->BeginTerm(0, 3, "third"));
+  ASSERT_OK(disk->UploadKept());
+  EXPECT_THAT(Stored(), ElementsAre(Pair(kModelFile, "kept")));
 }
 
 }  // namespace

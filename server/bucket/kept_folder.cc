@@ -55,7 +55,10 @@ absl::Status Keep(const Path& folder, KeptChanges kept, const std::vector<Change
 }
 
 absl::Status RewriteKept(const Path& folder, const KeptChanges& kept) {
-  Json list = {{"term", kept.term ? Json(*kept.term) : Json()}, {"changes", Json::array()}};
+  Json list = {{"made_in", kept.made_in},
+               {"term_text", kept.term_text},
+               {"term", kept.term},
+               {"changes", Json::array()}};
   for (const Change& change : kept.changes) {
     Json& entry = list["changes"].emplace_back(Json{{"name", change.name}});
     if (change.kind == Change::Kind::kCopy) entry["from"] = change.from;
@@ -74,8 +77,10 @@ absl::StatusOr<std::optional<KeptChanges>> ReadKept(const Path& folder) {
       BadInput(folder.string(), " is damaged; remove it, and the job goes on from its checkpoint");
   try {
     const Json list = Json::parse(text.view);
-    KeptChanges kept;
-    if (!list.at("term").is_null()) kept.term = list.at("term").get<int64_t>();
+    KeptChanges kept{list.at("made_in").get<int64_t>(),
+                     list.at("term_text").get<std::string>(),
+                     list.at("term").get<int64_t>(),
+                     {}};
     for (const Json& entry : list.at("changes")) {
       Change& change = kept.changes.emplace_back(
           Change{.name = entry.at("name"), .from = entry.value("from", "")});

@@ -14,7 +14,12 @@
 namespace accrual {
 
 struct KeptChanges {
-  std::optional<int64_t> term;  // The last that their maker held.
+  // The last term that their maker held, and its file. That tells its run from any other at the
+  // URL.
+  int64_t made_in = 0;
+  std::string term_text;
+  // The same, or the last of a successor that has tried to upload them.
+  int64_t term = 0;
   std::vector<Change> changes;
 };
 

@@ -210,17 +210,24 @@ absl::Status RemoteFolder::Delete(std::string_view name) {
   return absl::IsFailedPrecondition(status) ? absl::OkStatus() : status;
 }
 
+absl::StatusOr<std::optional<std::string>> RemoteFolder::TextOfTerm(int shard, int64_t term) {
+  absl::StatusOr<std::string> text =
+      Ask([&] { return stores_.bulk->Get(KeyOf(TermFile(shard, term))); });
+  if (absl::IsNotFound(text.status())) return std::nullopt;
+  RETURN_IF_ERROR(text.status());
+  return std::optional(*std::move(text));
+}
+
 absl::Status RemoteFolder::CheckTerm() {
   const std::optional<Terms> held = terms();
   if (!held) return absl::OkStatus();
   for (int64_t next = held->last + 1;; ++next) {
-    const std::string key = KeyOf(TermFile(held->shard, next));
-    const absl::StatusOr<std::string> text = Ask([&] { return stores_.bulk->Get(key); });
-    if (!text.ok()) return absl::IsNotFound(text.status()) ? absl::OkStatus() : text.status();
+    ASSIGN_OR_RETURN(const std::optional<std::string> text, TextOfTerm(held->shard, next));
+    if (!text) return absl::OkStatus();
     const std::lock_guard lock(mutex_);
     const auto [begin, end] = claims_.equal_range(next);
     if (std::none_of(begin, end, [&](const auto& claim) { return claim.second == *text; }))
-      return absl::AbortedError(key);
+      return absl::AbortedError(KeyOf(TermFile(held->shard, next)));
   }
 }
 
@@ -240,9 +247,9 @@ absl::Status RemoteFolder::BeginTerm(int shard, int64_t term, std::string_view t
   if (!absl::IsNotFound(next)) return next;
   if (!terms()) RETURN_IF_ERROR(AbortUploadsOf(shard));
   const std::lock_guard lock(mutex_);
-  if (!terms_) terms_ = {shard, term, term};
+  if (!terms_) terms_ = {shard, term, term, std::string(text)};
   // After a gap, CheckTerm must still find the term that another holder began.
-  if (term == terms_->last + 1) terms_->last = term;
+  if (term == terms_->last + 1) terms_ = {shard, terms_->first, term, std::string(text)};
   return absl::OkStatus();
 }
 

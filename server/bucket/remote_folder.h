@@ -59,8 +59,11 @@ class RemoteFolder {
     int shard = 0;
     int64_t first = 0;
     int64_t last = 0;
+    std::string last_text;
   };
   std::optional<Terms> terms() const;
+  // Empty if nobody has begun that term.
+  absl::StatusOr<std::optional<std::string>> TextOfTerm(int shard, int64_t term);
 
  private:
   using Reading = absl::FunctionRef<absl::StatusOr<Bytes>(const ObjectInfo&)>;
