@@ -46,8 +46,10 @@ absl::Status EndUploads(OutputFolder& folder, const Runtime& runtime, MetricsWat
                         bool leads, absl::Status outcome) {
   BucketDisk* bucket = folder.bucket();
   if (bucket == nullptr || ExitCodeOf(outcome) == kExitNotUploaded) return outcome;
-  // Any other error may stem from a file that only seemed to be missing.
-  RETURN_IF_ERROR(bucket->failure());
+  // Any other outcome may stem from a file that only seemed to be missing. But a failed disk takes
+  // no summary, so these results were whole before it failed.
+  const bool has_results = outcome.ok() && leads && bucket->IsUploading(kSummaryFile);
+  if (!has_results) RETURN_IF_ERROR(bucket->failure());
   AwaitBackground(runtime);
   watcher.Finish();
   const absl::Status stored = AwaitStored(*bucket);

@@ -368,6 +368,10 @@ absl::StatusOr<std::string> BucketDisk::Get(std::string_view name) const {
   return remote_.Get(name);
 }
 
+bool BucketDisk::IsUploading(std::string_view name) const {
+  return queue_.Pending(name) == Kind::kWrite;
+}
+
 absl::StatusOr<std::filesystem::path> BucketDisk::KeptPath() {
   ASSIGN_OR_RETURN(const std::filesystem::path root, staging_.Root());
   return KeptFolder(root, url_);
@@ -377,8 +381,11 @@ absl::StatusOr<std::filesystem::path> BucketDisk::KeepLocally() {
   RETURN_IF_ERROR(queue_.end());
   ASSIGN_OR_RETURN(std::filesystem::path folder, KeptPath());
   const RemoteFolder::Terms terms = remote_.terms().value_or(RemoteFolder::Terms());
+  Lock lock(mutex_);
+  QueueLogs(/*only_due=*/false);
+  lock.unlock();
   const KeptChanges kept{terms.last, terms.last_text, terms.last, queue_.Stop()};
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   std::vector<Change> at_hand;
   for (const auto& [name, file] : files_) {
     if (const std::shared_ptr<StagedFile> staged = file.staged.lock())

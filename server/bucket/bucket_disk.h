@@ -52,6 +52,8 @@ class BucketDisk final : public Disk {
   absl::Status Put(std::string_view name, std::string_view text) override;
   absl::StatusOr<std::string> Get(std::string_view name) const override;
 
+  // Whether a write of it has yet to reach the store. Like KeepLocally, it works after a failure.
+  bool IsUploading(std::string_view name) const;
   // Ends the uploads, and moves what is left of them to a folder that stays. Returns that.
   absl::StatusOr<std::filesystem::path> KeepLocally();
   // Where that would be.

@@ -381,5 +381,26 @@ TEST_F(BucketDiskTest, WhatWasKeptOutlastsASecondOutage) {
   EXPECT_THAT(Stored(), ElementsAre(Pair(kModelFile, "kept")));
 }
 
+TEST_F(BucketDiskTest, ResultsCanBeKeptAfterAFailedRead) {
+  ASSERT_OK(store_->Put("run/report.html", "page", IfExists::kReplace));
+  auto disk = Open(/*timeout_seconds=*/0);
+  ASSERT_OK(disk->BeginTerm(0, 1, "first"));
+  ASSERT_OK(disk->Refresh());
+  down_ = true;
+  EXPECT_FALSE(disk->IsUploading(kSummaryFile));
+  ASSERT_OK(disk->Write(kSummaryFile, {"finished"}));
+  ASSERT_OK(disk->WriteEnd(kMetricsFile, 0, "end\n"));
+  EXPECT_TRUE(absl::IsUnavailable(disk->Read(kReportFile).status()));
+  EXPECT_TRUE(disk->IsUploading(kSummaryFile));
+  ASSERT_OK(disk->KeepLocally().status());
+
+  disk = Open();
+  down_ = false;
+  ASSERT_OK(disk->BeginTerm(0, 2, "again"));
+  ASSERT_OK(disk->UploadKept());
+  EXPECT_THAT(Stored(), ElementsAre(Pair(kMetricsFile, "end\n"), Pair(kReportFile, "page"),
+                                    Pair(kSummaryFile, "finished")));
+}
+
 }  // namespace
 }  // namespace accrual
