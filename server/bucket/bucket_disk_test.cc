@@ -32,6 +32,8 @@ class BucketDiskTest : public testing::Test {
       }
       if (action) action();
       if (down_) return absl::UnavailableError("the store does not answer");
+      if (method == "DeleteVersion" && refuses_if_match_)
+        return absl::InvalidArgumentError("NotImplemented");
       const std::lock_guard lock(mutex_);
       if (method == "CompleteUpload") uploads_.emplace_back(key.substr(4));
       return absl::OkStatus();
@@ -89,6 +91,7 @@ class BucketDiskTest : public testing::Test {
   const std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
   const std::filesystem::path staging_ = TestFolder();
   std::atomic<bool> down_ = false;
+  std::atomic<bool> refuses_if_match_ = false;
 
  private:
   std::mutex mutex_;
@@ -315,6 +318,25 @@ TEST_F(BucketDiskTest, AHolderThatIsFrozenInAnyRequestChangesNothing) {
       EXPECT_THAT(ValueOf(store_->ListUploads("")), IsEmpty());
     }
   }
+}
+
+TEST_F(BucketDiskTest, OnlyTheHolderDeletesWithoutACondition) {
+  refuses_if_match_ = true;
+  ASSERT_OK(store_->Put("run/best.safetensors", "old", IfExists::kReplace));
+  const auto next = Open();
+  const auto old = Open();
+  ASSERT_OK(old->BeginTerm(0, 1, "old"));
+  Trap("DeleteVersion", [&] {
+    ASSERT_OK(next->BeginTerm(0, 2, "next"));
+    ASSERT_OK(next->Write(kBestModelFile, {"new"}));
+    ASSERT_OK(AwaitStored(*next));
+  });
+  ASSERT_OK(old->Remove(kBestModelFile));
+  EXPECT_EQ(AwaitStored(*old), LockedOut(*old));
+  EXPECT_THAT(Stored(), ElementsAre(Pair(kBestModelFile, "new")));
+  ASSERT_OK(next->Remove(kBestModelFile));
+  ASSERT_OK(AwaitStored(*next));
+  EXPECT_THAT(Stored(), IsEmpty());
 }
 
 TEST_F(BucketDiskTest, ANewHolderAbortsOnlyItsOwnShardsUploads) {

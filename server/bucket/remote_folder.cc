@@ -194,19 +194,24 @@ absl::Status RemoteFolder::Copy(std::string_view from, std::string_view to) {
   return Commit(to, source->size, copy);
 }
 
+absl::Status RemoteFolder::DeleteAnyVersion(const std::string& key) {
+  // Each attempt has its own check, since another holder may begin during an outage.
+  return Repeat([&] {
+    RETURN_IF_ERROR(CheckTerm());
+    return stores_.bulk->Delete(key);
+  });
+}
+
 absl::Status RemoteFolder::Delete(std::string_view name) {
   const std::string key = KeyOf(name);
-  if (!terms() || IsUniqueName(name)) {
-    RETURN_IF_ERROR(CheckTerm());
-    return Repeat([&] { return stores_.bulk->Delete(key); });
-  }
+  if (!terms() || IsUniqueName(name)) return DeleteAnyVersion(key);
   RETURN_IF_ERROR(Write(name, ""));
   const absl::StatusOr<ObjectInfo> empty = Ask([&] { return stores_.bulk->Head(key); });
   if (absl::IsNotFound(empty.status()) || (empty.ok() && empty->size > 0)) return absl::OkStatus();
   RETURN_IF_ERROR(empty.status());
   const absl::Status status = Repeat([&] { return stores_.bulk->DeleteVersion(*empty); });
   // Some stores refuse the condition.
-  if (absl::IsInvalidArgument(status)) return Repeat([&] { return stores_.bulk->Delete(key); });
+  if (absl::IsInvalidArgument(status)) return DeleteAnyVersion(key);
   return absl::IsFailedPrecondition(status) ? absl::OkStatus() : status;
 }
 

@@ -83,6 +83,7 @@ class RemoteFolder {
   absl::Status Write(std::string_view name, std::string_view bytes);
   absl::Status Copy(std::string_view from, std::string_view to);
   absl::Status Delete(std::string_view name);
+  absl::Status DeleteAnyVersion(const std::string& key);
   absl::Status CheckTerm();
   absl::Status AbortUploadsOf(int shard);
 
