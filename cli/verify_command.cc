@@ -21,8 +21,9 @@ absl::StatusOr<Verdict> Verify(std::filesystem::path path, const BucketOptions& 
     if (!disk->Has("index.json")) return VerifyRun(*disk);
   }
   if (!path.has_filename()) path = path.parent_path();
-  return VerifyPart(*OpenFolder(path.has_parent_path() ? path.parent_path() : ".", bucket),
-                    path.filename());
+  const std::string name = path.filename();
+  return VerifyPart(*OpenForModel(path.has_parent_path() ? path.parent_path() : ".", name, bucket),
+                    name);
 }
 
 absl::Status Run(const Flags& flags) {

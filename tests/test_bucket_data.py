@@ -6,6 +6,7 @@ import json
 import ssl
 import struct
 import subprocess
+from urllib.parse import parse_qs
 
 import numpy as np
 import onnx
@@ -283,6 +284,13 @@ def test_tables_start_from_a_bucket(tmp_path, folder, bucket):
     for name, start in [("disk", folder), ("bucket", bucket.upload(folder, "models"))]:
         train(job, tmp_path / name, *sets(f"model.init={start}/first/model.safetensors"))
     assert results(tmp_path / "bucket") == results(tmp_path / "disk")
+    table = next(key for key in bucket.keys("models/first/tables/") if key.endswith("tensors"))
+    bucket.put(table, bucket.get(table)[:-4] + b"flip")
+    for part in ("model.safetensors", "tables"):
+        assert table in accrual("verify", bucket.url(f"models/first/{part}"), code=1).stdout
+    listed = {parse_qs(each.query)["prefix"][0] for each in bucket.requests if not each.key}
+    assert listed
+    assert all(each.startswith(("models/first/model.", "models/first/tables")) for each in listed)
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ absl::StatusOr<StartingPoint> LoadOtherRun(const ServingFlags& flags, const Disk
 // The tables beside the file of `model.init`.
 absl::Status VisitInitialRows(const JobFile& file, const v1::Graph& graph, RowBlockSink visit) {
   ASSIGN_OR_RETURN(const auto path, ExpandPath(file.job.model().init(), file.job.folder()));
-  const std::unique_ptr<Disk> disk = OpenFolder(path.parent_path(), {});
+  const std::unique_ptr<Disk> disk = OpenForModel(path.parent_path(), path.filename(), {});
   const absl::StatusOr<std::set<int>> found =
       VisitTables(*disk, graph, path.filename().string(), visit);
   RETURN_IF_ERROR(disk->failure());

@@ -43,8 +43,10 @@ absl::Status Drain(UploadQueue& queue) {
 }  // namespace
 
 BucketDisk::BucketDisk(std::string url, absl::StatusOr<RemoteFolder::Stores> stores,
-                       std::string prefix, const BucketOptions& options)
+                       std::string prefix, const BucketOptions& options,
+                       std::vector<std::string> starts)
     : url_(std::move(url)),
+      starts_(std::move(starts)),
       staging_(options.staging),
       remote_(stores.value_or(RemoteFolder::Stores()), std::move(prefix), PatienceOf(options)),
       failure_(std::move(stores).status()),
@@ -102,7 +104,7 @@ absl::Status BucketDisk::Relist() const {
   changed_.emplace();
   lock.unlock();
   if (const absl::Status drained = Drain(queue_); !drained.ok()) return Fail(drained);
-  absl::StatusOr<RemoteFolder::Objects> objects = remote_.ListAll();
+  absl::StatusOr<RemoteFolder::Objects> objects = remote_.List(starts_);
   if (!objects.ok()) return Fail(objects.status());
   lock.lock();
   const std::set<std::string> changed =

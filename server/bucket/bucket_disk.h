@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "common/base/disk.h"
 #include "server/bucket/bucket_options.h"
@@ -25,9 +26,10 @@ namespace accrual {
 // follows their Sync, and any other every few seconds and ahead of every Write.
 class BucketDisk final : public Disk {
  public:
-  // `url` has no slash at its end. If `stores` is an error, that is the disk's failure.
+  // `url` has no slash at its end. If `stores` is an error, that is the disk's failure. It sees
+  // only the files whose names begin with one of `starts`.
   BucketDisk(std::string url, absl::StatusOr<RemoteFolder::Stores> stores, std::string prefix,
-             const BucketOptions& options);
+             const BucketOptions& options, std::vector<std::string> starts = {""});
 
   std::string PathOf(std::string_view name) const override;
   bool Has(std::string_view name) const override;
@@ -101,6 +103,7 @@ class BucketDisk final : public Disk {
   void QueueRows(const CheckpointName& checkpoint);
 
   const std::string url_;
+  const std::vector<std::string> starts_;
   mutable Staging staging_;
   mutable RemoteFolder remote_;
   mutable std::mutex listing_mutex_;  // Comes before `mutex_`.

@@ -8,6 +8,7 @@
 #include "common/base/status.h"
 #include "common/store/bucket.h"
 #include "common/store/object_url.h"
+#include "server/output/table_files.h"
 
 namespace accrual {
 namespace {
@@ -23,11 +24,8 @@ absl::StatusOr<RemoteFolder::Stores> Connect(std::string_view bucket, double tim
   return stores;
 }
 
-}  // namespace
-
-bool IsBucket(const std::filesystem::path& path) { return IsObjectUrl(path.native()); }
-
-std::unique_ptr<Disk> OpenFolder(const std::filesystem::path& path, const BucketOptions& options) {
+std::unique_ptr<Disk> Open(const std::filesystem::path& path, const BucketOptions& options,
+                           std::vector<std::string> starts) {
   if (!IsBucket(path)) return OpenDisk(path);
   const absl::StatusOr<ObjectUrl> url = ParseObjectUrl(path.native());
   // Without the path, which may hold credentials.
@@ -36,7 +34,21 @@ std::unique_ptr<Disk> OpenFolder(const std::filesystem::path& path, const Bucket
   const std::string key = absl::StrJoin(absl::StrSplit(url->key, '/', absl::SkipEmpty()), "/");
   return std::make_unique<BucketDisk>(
       absl::StrCat(kObjectScheme, url->bucket, key.empty() ? "" : "/", key),
-      Connect(url->bucket, options.timeout_seconds), key.empty() ? "" : key + "/", options);
+      Connect(url->bucket, options.timeout_seconds), key.empty() ? "" : key + "/", options,
+      std::move(starts));
+}
+
+}  // namespace
+
+bool IsBucket(const std::filesystem::path& path) { return IsObjectUrl(path.native()); }
+
+std::unique_ptr<Disk> OpenFolder(const std::filesystem::path& path, const BucketOptions& options) {
+  return Open(path, options, {""});
+}
+
+std::unique_ptr<Disk> OpenForModel(const std::filesystem::path& path, const std::string& name,
+                                   const BucketOptions& options) {
+  return Open(path, options, {name, TablesFolderOf(name) + "/"});
 }
 
 Disk& OutputFolder::disk() const {

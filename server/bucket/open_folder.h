@@ -15,6 +15,11 @@ bool IsBucket(const std::filesystem::path& path);
 // It sends nothing yet. If the path or the store's settings are bad, that is the disk's failure.
 std::unique_ptr<Disk> OpenFolder(const std::filesystem::path& path, const BucketOptions& options);
 
+// The same, to read only `name`, which is a model's file or a folder of tables, and the model's
+// tables. The rest of `path` may be a whole bucket, and is not listed.
+std::unique_ptr<Disk> OpenForModel(const std::filesystem::path& path, const std::string& name,
+                                   const BucketOptions& options);
+
 // A server's output folder, whose path may change until the disk is first used.
 class OutputFolder final : public Disk {
  public:

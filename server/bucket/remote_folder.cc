@@ -82,12 +82,14 @@ auto RemoteFolder::Ask(Request request) -> decltype(request()) {
   return answer;
 }
 
-absl::StatusOr<RemoteFolder::Objects> RemoteFolder::ListAll() {
-  ASSIGN_OR_RETURN(Listing listing, Ask([&] { return stores_.bulk->List(prefix_, ""); }));
+absl::StatusOr<RemoteFolder::Objects> RemoteFolder::List(const std::vector<std::string>& starts) {
   Objects objects;
-  for (ObjectInfo& object : listing.objects) {
-    std::string name = object.key.substr(prefix_.size());
-    if (!IsRemoved(name, object)) objects.emplace(std::move(name), std::move(object));
+  for (const std::string& start : starts) {
+    ASSIGN_OR_RETURN(Listing listing, Ask([&] { return stores_.bulk->List(KeyOf(start), ""); }));
+    for (ObjectInfo& object : listing.objects) {
+      std::string name = object.key.substr(prefix_.size());
+      if (!IsRemoved(name, object)) objects.emplace(std::move(name), std::move(object));
+    }
   }
   return objects;
 }

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/store/object_store.h"
 #include "server/bucket/change.h"
@@ -40,7 +41,8 @@ class RemoteFolder {
   // No request is repeated any more.
   void Stop() { stopped_ = true; }
 
-  absl::StatusOr<Objects> ListAll();
+  // Those whose names begin with any of `starts`.
+  absl::StatusOr<Objects> List(const std::vector<std::string>& starts);
   // Both fail with kNotFound only if there is no such file. `known` spares a request.
   absl::StatusOr<Bytes> Read(std::string_view name, std::optional<ObjectInfo> known,
                              Staging& staging);
