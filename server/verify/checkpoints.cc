@@ -10,6 +10,7 @@
 
 #include "common/base/status.h"
 #include "server/checkpoint/constants.h"
+#include "server/checkpoint/fault_log.h"
 #include "server/checkpoint/store.h"
 #include "server/output/run_folder.h"
 
@@ -118,6 +119,10 @@ absl::StatusOr<std::vector<v1::Manifest>> VerifyCheckpoints(Findings& findings) 
       resumable.push_back(*std::move(manifest));
   }
   VerifyNoneIsMissing(names, confirmed, keep, findings);
+  findings.Check(std::string(kFaultsFile), "", [&] {
+    const absl::Status status = FaultLog::Read(disk).status();
+    return status.ok() ? status : absl::DataLossError(status.message());
+  });
   return resumable;
 }
 
