@@ -12,7 +12,6 @@
 #include "server/leader/script_lease.h"
 #include "server/output/run_folder.h"
 #include "server/output/score.h"
-#include "server/schedule/shard_layout.h"
 
 namespace accrual {
 namespace {
@@ -23,8 +22,6 @@ constexpr int kLeaseBits = 40;
 // and may get the second try too, so such failures get a third.
 constexpr int kNonFiniteTries = 2;
 constexpr int kFailureTries = 3;
-// A worker that is further behind gets the whole weights instead of sparse changes.
-constexpr int kMaxRoundsOfChanges = 4;
 
 }  // namespace
 
@@ -44,6 +41,7 @@ RoundLoop::RoundLoop(const Context& context, Start start)
           plan_, manifest_.record().validation_data().rows(),
           {.rounds = {manifest_.position().rounds().begin(), manifest_.position().rounds().end()},
            .first_lease = incarnation() << kLeaseBits}),
+      leases_(plan_, scheduler_, shards_, context.workers, context.hangs, writer_.record()),
       pushes_(context.followers.shards()),
       checkpointer_(context.job.checkpoint(), writer_.record(), shards_, std::move(start.kept),
                     start.origin == Origin::kCheckpoint ? std::optional(mark()) : std::nullopt,
@@ -120,15 +118,6 @@ absl::StatusOr<Grant> RoundLoop::FindGrant(WorkerId id, int64_t lease) const {
   return Violation("it answered a lease that it does not hold, or has answered before");
 }
 
-int64_t RoundLoop::BytesOf(const Codec& codec) const {
-  size_t bytes = 0;
-  for (const v1::Shard& shard : shards_.ranges()) {
-    bytes += shard.statistics() * sizeof(float) +
-             EncodedBytes(codec, SizeOf(shard) - shard.statistics());
-  }
-  return static_cast<int64_t>(bytes);
-}
-
 absl::Status RoundLoop::OnTrailer(WorkerId id, event::Received& received) {
   const v1::Trailer& trailer = received.message.trailer();
   ASSIGN_OR_RETURN(const Grant grant, FindGrant(id, trailer.lease()));
@@ -136,7 +125,8 @@ absl::Status RoundLoop::OnTrailer(WorkerId id, event::Received& received) {
   RETURN_IF_ERROR(CheckScriptTrailer(plan_, grant, trailer));
   v1::Record& record = writer_.record();
   if (received.contribution) {
-    record.set_bytes_pushed(record.bytes_pushed() + BytesOf(PushCodec(context_.job.training())));
+    record.set_bytes_pushed(record.bytes_pushed() +
+                            leases_.BytesOf(PushCodec(context_.job.training())));
   }
   if (received.shared) record.set_pushes_shared(record.pushes_shared() + 1);
   AddDeviceMemory(trailer.device_memory(), *record.mutable_device_memory());
@@ -222,7 +212,7 @@ void RoundLoop::Update() {
 void RoundLoop::Audit() {
   // The round is complete, so all of these are repeats.
   while (std::optional<Push> push = pushes_.Pop()) Take(*std::move(push));
-  Send(auditor_.Advance(now()));
+  leases_.Send(auditor_.Advance(now()));
   halted_ = faulty().has_value();
   shards_.own().Withhold(auditor_.open());
 }
@@ -315,75 +305,12 @@ bool RoundLoop::finished() const {
   return validator_.current() == nullptr && (scheduler_.finished() || validator_.stopping());
 }
 
-v1::Lease RoundLoop::LeaseFor(const Grant& grant) const {
-  constexpr int kMaxLookahead = 256;
-  const WorkerTable::Peer& peer = *context_.workers.Find(grant.worker);
-  v1::Lease lease = scheduler_.Describe(
-      grant, std::clamp(peer.ready ? peer.ready->lookahead() : 0, 0, kMaxLookahead));
-  // The slot's next rows are for its own worker.
-  for (int i = 0; grant.superseded && i < lease.assignments_size(); ++i) {
-    lease.mutable_assignments(i)->clear_next_rows();
-    lease.mutable_assignments(i)->clear_ahead();
-  }
-  if (!IsExternal(context_.job)) return lease;
-  const int64_t round = grant.kind == v1::Lease::TRAIN ? grant.round : scheduler_.slowest_round();
-  DescribeToScript(plan_, shards_.own().position(), writer_.record(), StepOf(round), lease);
-  return lease;
-}
-
 void RoundLoop::Dispatch() {
   if (!open_ || validator_.gathering()) return;
-  Send(scheduler_.Dispatch(shards_.served_version(), now()));
+  leases_.Send(scheduler_.Dispatch(shards_.served_version(), now()), validator_.current());
   if (std::exchange(ticked_, false))
-    Send(scheduler_.RepeatOverdue(shards_.served_version(), now()));
+    leases_.Send(scheduler_.RepeatOverdue(shards_.served_version(), now()), validator_.current());
   if (scheduler_.training_in_flight()) writer_.ResumeTraining();
-}
-
-// The grants are of one kind.
-void RoundLoop::Send(const std::vector<Grant>& grants) {
-  if (grants.empty()) return;
-  const v1::Lease::Kind kind = grants.front().kind;
-  // A validation scores the weights that are written, and not those that travel for training.
-  const bool uncompressed = kind != v1::Lease::TRAIN && context_.job.training().compression() !=
-                                                            v1::Training::Compression::NONE;
-  const int64_t version = shards_.served_version() + (uncompressed ? kUncompressed : 0);
-  std::map<WorkerId, v1::ServerMessage> messages;
-  for (const Grant& grant : grants) {
-    v1::Lease& lease = *messages[grant.worker].add_leases() =
-        context_.hangs.Watch(grant, LeaseFor(grant));
-    lease.set_version(version);
-    const Validation* validation = validator_.current();
-    if (kind != v1::Lease::SCORE || validation == nullptr) continue;
-    lease.mutable_outputs()->Assign(validation->outputs().begin(), validation->outputs().end());
-  }
-  for (auto& [id, message] : messages) {
-    const WorkerTable::Peer& peer = *context_.workers.Find(id);
-    if (kind == v1::Lease::SCORE || peer.version_sent == version) {
-      peer.stream->Send(std::move(message), {});
-    } else {
-      SendWithWeights(id, std::move(message), version);
-    }
-  }
-}
-
-void RoundLoop::SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t version) {
-  WorkerTable::Peer& peer = *context_.workers.Find(id);
-  peer.leases = std::move(leases);
-  const int64_t before = std::exchange(peer.version_sent, version);
-  const v1::Training& training = context_.job.training();
-  const int64_t rounds_behind =
-      (version - std::max<int64_t>(before, 0)) / (SumsRounds(context_.job) ? 1 : plan_.slots());
-  const bool whole = before < 0 || before >= kUncompressed || rounds_behind > kMaxRoundsOfChanges;
-  const bool uncompressed = version >= kUncompressed;
-  const Codec codec = uncompressed ? Codec() : PullCodec(training, whole);
-  v1::Record& record = writer_.record();
-  record.set_bytes_pulled(record.bytes_pulled() + BytesOf(codec));
-  v1::Order order;
-  order.mutable_serve()->set_worker(id);
-  order.mutable_serve()->set_version(shards_.served_version());
-  order.mutable_serve()->set_whole(whole);
-  order.mutable_serve()->set_uncompressed(uncompressed);
-  shards_.OrderAll(order);
 }
 
 // A finished job is checkpointed too, so that its epochs can be raised.
@@ -432,7 +359,7 @@ v1::Manifest RoundLoop::ManifestNow() {
 std::string RoundLoop::Where(const Grant& grant) const {
   const bool train = grant.kind == v1::Lease::TRAIN;
   const int64_t round = train ? grant.round : std::max<int64_t>(scheduler_.slowest_round() - 1, 0);
-  return absl::StrCat(train ? "in" : "after", " round ", StepOf(round) + 1, " (epoch ",
+  return absl::StrCat(train ? "in" : "after", " round ", leases_.StepOf(round) + 1, " (epoch ",
                       plan_.EpochOf(round) + 1, ")");
 }
 
@@ -469,7 +396,7 @@ void RoundLoop::Describe(v1::JobStatus& status) const {
   status.set_updates(position.version());
   status.set_epoch(std::min(writer_.record().epochs_ended(), plan_.EpochOf(round)) + 1);
   status.set_epochs(plan_.epochs());
-  status.set_round(StepOf(round) + 1);
+  status.set_round(leases_.StepOf(round) + 1);
   status.set_rounds(plan_.steps());
   status.set_examples(position.examples());
   status.set_examples_per_second(writer_.ExamplesPerSecond());

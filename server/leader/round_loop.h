@@ -11,6 +11,7 @@
 #include "server/leader/auditor.h"
 #include "server/leader/checkpointer.h"
 #include "server/leader/hang_watch.h"
+#include "server/leader/lease_sender.h"
 #include "server/leader/model_gather.h"
 #include "server/leader/pending_pushes.h"
 #include "server/leader/shard_group.h"
@@ -115,7 +116,6 @@ class RoundLoop {
   RunWriter::Worker DescribeWorker(WorkerId id) const;
   absl::Status OnStaged(int shard, const v1::Report::Staged& staged);
 
-  int64_t BytesOf(const Codec& codec) const;
   void Update();
   void Audit();
   void Take(Push push);
@@ -125,11 +125,7 @@ class RoundLoop {
   void RecordScores();
   void FollowStream();
   bool finished() const;
-  int64_t StepOf(int64_t round) const { return plan_.stream() ? version() : round; }
-  v1::Lease LeaseFor(const Grant& grant) const;
   void Dispatch();
-  void Send(const std::vector<Grant>& grants);
-  void SendWithWeights(WorkerId id, v1::ServerMessage leases, int64_t version);
   absl::Status Finish();
   Checkpointer::Mark mark() const;
   v1::Manifest ManifestNow();
@@ -145,6 +141,7 @@ class RoundLoop {
   RunWriter writer_;
   TimeSplitter time_split_;
   Scheduler scheduler_;
+  LeaseSender leases_;
   PendingPushes pushes_;
   Checkpointer checkpointer_;
   Validator validator_;
