@@ -236,7 +236,7 @@ absl::Status Run(ServerFlags flags, Console& console) {
     has_led = true;
     if (!flags.serving.overwrite) RETURN_IF_ERROR(UploadKeptResults(*disk));
     if (job->file.incomplete && is_standby && disk->Has(kJobFile)) {
-      ASSIGN_OR_RETURN(job, LoadAndCheck({.path = disk->PathOf(kJobFile)}, /*skip_onnx=*/true));
+      ASSIGN_OR_RETURN(job, LoadAndCheck({disk->PathOf(kJobFile), {}}, /*skip_onnx=*/true));
     } else if (job->file.incomplete) {
       RETURN_IF_ERROR(roles.AwaitScript(job->file, out));
     }

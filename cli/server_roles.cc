@@ -111,7 +111,7 @@ v1::Report::Offer ServerRoles::MakeOffer(const std::optional<CheckedJob>& job) c
 }
 
 Takeover ServerRoles::TakeOver() {
-  if (takeover_) return *std::exchange(takeover_, std::nullopt);
+  if (takeover_) return *std::move(takeover_);
   return terms_ ? Takeover{terms_} : Takeover::Alone(context_.loop.runtime(), flags_.index());
 }
 

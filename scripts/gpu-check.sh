@@ -33,5 +33,5 @@ install tests/gpu-check "$work/accrual"
 install -m 644 tests/{client_check.py,sanitizer-verdict.awk} "$work/accrual"
 install -D -m 644 -t "$work/accrual/bench" bench/{common,ddp_train,gpu,gpu_client,gpu_peer,resnets}.py
 scripts/python -c '' # Compiles the client's messages.
-tar -c --exclude __pycache__ python/accrual | tar -x -C "$work/accrual"
-pack accrual-gpu-check.tar.gz
+tar -c --exclude __pycache__ --exclude '*.pyi' python/accrual | tar -x -C "$work/accrual"
+pack accrual-gpu-check.tar.gz 9

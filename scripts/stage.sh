@@ -47,9 +47,9 @@ make_work_folder() {
   trap 'rm -rf "$work"' EXIT
 }
 
-# pack NAME: packs $work/accrual as dist/NAME, and prints its path.
+# pack NAME [LEVEL]: packs $work/accrual as dist/NAME, at that level of gzip, and prints its path.
 pack() {
   mkdir -p "$ACCRUAL_ROOT/dist"
-  tar -C "$work" --owner=0 --group=0 -czf "$ACCRUAL_ROOT/dist/$1" accrual
+  tar -C "$work" --owner=0 --group=0 -I "gzip -${2:-6}" -cf "$ACCRUAL_ROOT/dist/$1" accrual
   echo "$ACCRUAL_ROOT/dist/$1"
 }

@@ -53,7 +53,9 @@ def interrupted(tmp_path, small_job, start):
 def test_ctrl_c_loses_no_update(tmp_path, small_job, interrupted):
     train(small_job, tmp_path / "baseline", *LONG)
     updates = summary(interrupted)["updates"]
-    assert len(checkpoints(interrupted)) == 2 * 3
+    first, *kept = checkpoints(interrupted)
+    assert update_of(first) == 0, "it is kept for audits"
+    assert len(kept) == 2 * 3
     # Paths and checkpoint settings may change, and so may the numbers of processes.
     moved = shutil.move(small_job.parent, tmp_path / "moved")
     (moved / "x.npy").rename(moved / "images.npy")
@@ -198,7 +200,8 @@ def test_files_that_cannot_be_written_keep_the_older_checkpoints(tmp_path, small
     resource.prlimit(job.leader.pid, resource.RLIMIT_FSIZE, (100_000, unlimited[1]))
     kept = job.leader.expect(r"no checkpoint of .*File too large; the one of update (\d+) is")[1]
     job.leader.expect("no checkpoint of")
-    assert [update_of(path) for path in checkpoints(job.out)][2:] == [int(kept)]
+    first, _, _, newest = map(update_of, checkpoints(job.out))
+    assert (first, newest) == (0, int(kept))
     assert "File too large" in job.status()["checkpoint_error"]
     resource.prlimit(job.leader.pid, resource.RLIMIT_FSIZE, unlimited)
     job.leader.expect("checkpoints are being written again")

@@ -205,7 +205,8 @@ def test_a_stored_model_predicts_as_pytorch_does_from_its_files(tmp_path):
         assert exported(keys, numbers).equal(last)
 
     shutil.rmtree(out / "best-tables")
-    assert "best.safetensors needs its tables" in accrual("eval", out, "--best", code=2).stderr
+    refusal = accrual("eval", out, "--best", code=2).stderr
+    assert "best-tables/index.json is missing or damaged, and the weights need their" in refusal
     accrual("export", out, tmp_path / "best.safetensors", "--best", code=2)
     shutil.copytree(out / "tables", out / "best-tables")
     assert "belongs to other weights" in accrual("eval", out, "--best", code=2).stderr

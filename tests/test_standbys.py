@@ -166,7 +166,8 @@ def test_a_standby_that_could_not_take_over_is_refused(tmp_path, small_job, serv
 @pytest.mark.slow
 @pytest.mark.xdist_group("store")
 def test_a_bucket_settles_who_leads(tmp_path, small_job, twins, bucket):
-    settings = sets("training.epochs=60", RARELY)
+    # With a best model on its way to the bucket, the job would return to a checkpoint.
+    settings = sets("training.epochs=80", "data.validation=null", RARELY)
     train(small_job, tmp_path / "baseline", *settings)
     job = twins(small_job, 2, *settings, "--lease=4", "--staging", tmp_path / "staging")
     job.folders = [bucket.url("run")] * 2

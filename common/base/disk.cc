@@ -166,7 +166,7 @@ class LocalDisk : public Disk {
   absl::Status Change(absl::FunctionRef<absl::Status(const Path& root)> change) const {
     const std::string way = detour();
     if (way.empty()) return change(root_);
-    const absl::Status status = change(root_ / way);
+    absl::Status status = change(root_ / way);
     if (status.ok()) return status;
     if (!Has(way)) return LockedOut(*this);
     return {status.code(), absl::StrReplaceAll(status.message(), {{way, ""}})};

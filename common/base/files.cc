@@ -134,7 +134,7 @@ absl::StatusOr<std::filesystem::path> ExpandPath(std::string_view text,
   expanded += rest;
   constexpr std::string_view kScheme = "s3://";
   if (expanded.starts_with(kScheme)) return expanded;
-  const std::string joined = root / expanded;
+  std::string joined = root / expanded;
   const size_t key = joined.find('/', kScheme.size());
   if (!joined.starts_with(kScheme) || key == std::string::npos) return joined;
   // A bucket does not resolve "." and "..".

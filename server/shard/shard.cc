@@ -312,7 +312,7 @@ bool Reaches(const v1::Memory& own, const v1::Memory& target) {
 }
 
 absl::Status Shard::Resume(const v1::Order::Start& start) {
-  const absl::Status lost = absl::DataLossError("the state in memory is not the job's");
+  absl::Status lost = absl::DataLossError("the state in memory is not the job's");
   const std::optional<v1::Memory> own = memory();
   if (!own || !Reaches(*own, start.memory())) return lost;
   pulls_.Clear();

@@ -45,7 +45,8 @@ class LeaderFinder {
       Prefer(standby);
       stream->Cancel();
     };
-    const std::shared_ptr<Stream> watch = dial_(standby, {process_, [](auto, auto) {}, on_end});
+    const std::shared_ptr<Stream> watch =
+        dial_(standby, {process_, [](const auto&, const auto&) {}, on_end});
     if (!watch) return;
     v1::ClientMessage hello;
     hello.mutable_hello()->set_protocol_version(v1::PROTOCOL_VERSION);

@@ -152,13 +152,14 @@ void StandbyLink::OnHeld(const std::deque<Contribution>& due) {
 
 void StandbyLink::OnCommit(const v1::Commit& commit) {
   // Under ASP, this may be the only moment at which no update is due.
-  feed_ ? feed_->OnCommit(commit) : BeginFeed();
+  if (!feed_) return BeginFeed();
+  feed_->OnCommit(commit);
 }
 
 void StandbyLink::OnResume(const v1::Order::Start& start) {
   if (!feed_) return;
-  SetLease(start.lease_seconds());
   feed_->OnResume(start);
+  SetLease(start.lease_seconds());
 }
 
 void StandbyLink::Send(v1::Feed feed) const {

@@ -103,12 +103,11 @@ bool Terms::Step(int64_t step) {
 }
 
 absl::Status Terms::TryClaim(const PendingClaim& claim) {
-  const absl::Status status =
-      runtime_.disk.BeginTerm(shard_, claim.term.number(), TextOf(claim.term));
+  absl::Status status = runtime_.disk.BeginTerm(shard_, claim.term.number(), TextOf(claim.term));
   const bool beaten = absl::IsAlreadyExists(status);
   if (!status.ok() && !beaten && claim.insist) return status;
   // So that the server does not act on the view that made it claim.
-  const absl::Status read = beaten ? ReadNewest() : status;
+  absl::Status read = beaten ? ReadNewest() : status;
   const std::lock_guard lock(mutex_);
   claim_.reset();
   view_.claiming = view_.released = false;
