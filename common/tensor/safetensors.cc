@@ -111,8 +111,10 @@ std::string CopyTensor(const Json& entry, std::string_view data, const v1::Param
 // May throw Json::exception.
 absl::StatusOr<Json::object_t> ParseHeader(std::string_view text) {
   struct TooDeep {};
-  const auto limit_depth = [](int depth, Json::parse_event_t, Json&) {
+  const auto limit_depth = [](int depth, Json::parse_event_t, Json& value) {
     if (depth > kMaxHeaderDepth) throw TooDeep();
+    // A header's numbers are integers, and converting a large float to one is undefined.
+    if (value.is_number_float()) value = nullptr;
     return true;
   };
   try {

@@ -259,7 +259,8 @@ TEST_P(SimulationTest, StandbysLoseNoUpdate) {
 
 // A fault may go unnoticed, or be found while too few workers are there to say whose it is.
 TEST_P(SimulationTest, AWorkerThatIsBarredLeavesNoTrace) {
-  RunAll(kSchedules / 5, 0.15, [](int seed, const Reference& reference) {
+  // Only some jobs are audited, so each part must see all of them.
+  RunAll(std::max(kSchedules / 5, kParts * kJobs), 0.15, [](int seed, const Reference& reference) {
     if (!IsAudited(reference.job.job) || reference.job.counts) return false;
     Schedule schedule(seed, reference, /*standbys=*/seed / kJobs % 2 == 0);
     Cluster& cluster = schedule.cluster;
