@@ -14,8 +14,7 @@ absl::StatusOr<Bytes> ReadImage(const ImageFiles& images, int64_t row) {
   const std::string& path = images.paths[row];
   if (IsObjectUrl(path)) return images.files.Map(path);
   ASSIGN_OR_RETURN(std::string content, ReadFile(path, kMaxImageBytes));
-  const auto owner = std::make_shared<std::string>(std::move(content));
-  return Bytes{*owner, owner};
+  return Bytes::Of(std::move(content));
 }
 
 template <typename T>

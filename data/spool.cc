@@ -36,8 +36,7 @@ absl::StatusOr<Bytes> Spool::Finish() && {
   if (!file_.valid()) {
     // Many small files must not use up the address space under `ulimit -v`.
     if (pending_.size() < SpoolBudget::kWhole / 8) pending_.shrink_to_fit();
-    const auto content = std::make_shared<std::string>(std::move(pending_));
-    return Bytes{*content, content};
+    return Bytes::Of(std::move(pending_));
   }
   Flush();
   if (failed())

@@ -187,6 +187,27 @@ def test_a_bucket_settles_who_leads(tmp_path, small_job, twins, bucket):
     accrual("verify", bucket.url("run"), "--staging", tmp_path / "staging")
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("store")
+def test_a_best_model_that_was_not_uploaded_is_made_again(tmp_path, small_job, twins, bucket):
+    settings, baseline = sets("training.epochs=80", RARELY), tmp_path / "baseline"
+    train(small_job, baseline, *settings)
+    job = twins(small_job, 1, *settings, "--staging", tmp_path / "staging")
+    job.folders = [bucket.url("run")]
+    held = bucket.fail("hold", lambda each: each.method != "GET" and "best" in each.key)
+    workers = start_all(job)
+    bucket.wait_until(lambda: held.hits)
+    job.primary(0).expect(r"epoch 3/")  # The standby's record names a best model by now.
+    kill(job.servers.pop(0))
+    bucket.heal()
+    assert "the best model had not reached the store" in finish_all(job, workers)
+
+    out = bucket.download("run", tmp_path / "out")
+    assert model_bytes(out) == model_bytes(baseline)
+    assert (out / "best.safetensors").read_bytes() == (baseline / "best.safetensors").read_bytes()
+    accrual("verify", bucket.url("run"), "--staging", tmp_path / "staging")
+
+
 def first_server(launcher):
     for pid, command in launcher.children().items():
         arguments = Path(f"/proc/{pid}/cmdline").read_text()

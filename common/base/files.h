@@ -32,6 +32,11 @@ class FileDescriptor {
 struct Bytes {
   std::string_view view;
   std::shared_ptr<const void> owner;
+
+  static Bytes Of(std::string text) {
+    const auto owner = std::make_shared<const std::string>(std::move(text));
+    return {*owner, owner};
+  }
 };
 
 // "PATH: cannot ACTION: REASON", from errno.

@@ -28,8 +28,7 @@ class MemoryDisk : public Disk {
   absl::StatusOr<Bytes> Read(std::string_view name) const override {
     const auto found = files.find(name);
     if (found == files.end()) return absl::InvalidArgumentError(PathOf(name) + ": is missing");
-    const auto copy = std::make_shared<std::string>(found->second);
-    return Bytes{*copy, copy};
+    return Bytes::Of(found->second);
   }
 
   absl::Status Write(std::string_view name, const std::vector<std::string_view>& parts) override {

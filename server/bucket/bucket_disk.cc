@@ -28,11 +28,6 @@ std::chrono::milliseconds PatienceOf(const BucketOptions& options) {
 
 bool IsAtTop(std::string_view name) { return name.find('/') == std::string_view::npos; }
 
-Bytes Copied(std::string_view bytes) {
-  const auto copy = std::make_shared<const std::string>(bytes);
-  return {*copy, copy};
-}
-
 absl::Status Drain(UploadQueue& queue) {
   const auto stored = std::make_shared<std::promise<absl::Status>>();
   std::future<absl::Status> answer = stored->get_future();
@@ -209,7 +204,7 @@ absl::Status BucketDisk::Write(std::string_view name, const std::vector<std::str
   const std::optional<CheckpointName> checkpoint = CheckpointOf(name);
   if (checkpoint) {
     ASSIGN_OR_RETURN(const Bytes bytes, staged->Map(file.size));
-    file.head = Copied(bytes.view.substr(0, HeadBytes(bytes.view)));
+    file.head = Bytes::Of(std::string(bytes.view.substr(0, HeadBytes(bytes.view))));
   }
   ASSIGN_OR_RETURN(const Lock lock, ViewToChange());
   Change change{Kind::kWrite, std::string(name), staged, file.size};

@@ -23,11 +23,6 @@ uint64_t ChainChecksum(uint64_t so_far, const RowBlock& block) {
   return XXH3_64bits_withSeed(&block.header, sizeof(block.header), so_far);
 }
 
-Bytes Own(std::string text) {
-  const auto owner = std::make_shared<const std::string>(std::move(text));
-  return {*owner, owner};
-}
-
 }  // namespace
 
 absl::StatusOr<RowBlock> RowBlock::Parse(const Bytes& bytes) {
@@ -75,7 +70,7 @@ void RowBlockBuilder::Add(RowId id, const float* floats) {
 }
 
 void RowBlockBuilder::EndBlock() {
-  if (header_.records > 0) ended_.push_back({header_, Own(std::exchange(open_, {}))});
+  if (header_.records > 0) ended_.push_back({header_, Bytes::Of(std::exchange(open_, {}))});
   header_.records = 0;
 }
 
@@ -163,7 +158,7 @@ absl::Cord ToCord(const RowBlock& block) {
 }
 
 absl::StatusOr<RowBlock> FromCord(const absl::Cord& bytes) {
-  return RowBlock::Parse(Own(std::string(bytes)));
+  return RowBlock::Parse(Bytes::Of(std::string(bytes)));
 }
 
 }  // namespace accrual

@@ -17,6 +17,12 @@ constexpr size_t kMaxLargeGradients = 3;
 
 }  // namespace
 
+void SendFeed(PeerStream& stream, v1::Feed feed) {
+  v1::ServerMessage message;
+  *message.mutable_feed() = std::move(feed);
+  stream.Send(std::move(message), {});
+}
+
 StandbyFeed::StandbyFeed(std::shared_ptr<PeerStream> stream, Shard& shard, RecordSource record)
     : stream_(std::move(stream)),
       shard_(shard),
@@ -144,12 +150,6 @@ void StandbyFeed::CopyRows() {
   }
   copy_under_way_ = true;
   SendMark({}, {.of_copy = true});
-}
-
-void StandbyFeed::Send(v1::Feed feed) const {
-  v1::ServerMessage message;
-  *message.mutable_feed() = std::move(feed);
-  stream_->Send(std::move(message), {});
 }
 
 void StandbyFeed::Send(v1::Order order) const {

@@ -9,6 +9,8 @@
 
 namespace accrual {
 
+void SendFeed(PeerStream& stream, v1::Feed feed);
+
 // What a primary sends its standby: a copy of the shard while training goes on, and then each
 // update's gradient.
 //
@@ -47,7 +49,7 @@ class StandbyFeed {
     size_t bytes = 0;
   };
 
-  void Send(v1::Feed feed) const;
+  void Send(v1::Feed feed) const { SendFeed(*stream_, std::move(feed)); }
   void Send(v1::Order order) const;
   void SendMark(v1::Feed feed, Mark mark);
   void Advance();

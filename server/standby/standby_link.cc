@@ -24,13 +24,13 @@ void StandbyLink::Attach(Shard* shard) {
   feed_.reset();
   v1::Feed feed;
   feed.set_discard(true);
-  Send(std::move(feed));
+  SendFeed(*stream_, std::move(feed));
 }
 
 void StandbyLink::SetLeaders(const v1::Leaders& leaders) {
   v1::Feed feed;
   *feed.mutable_leaders() = leaders_ = leaders;
-  if (introduced_) Send(std::move(feed));
+  if (introduced_) SendFeed(*stream_, std::move(feed));
 }
 
 absl::Status StandbyLink::OnOffer(const std::shared_ptr<PeerStream>& stream,
@@ -100,7 +100,7 @@ void StandbyLink::Advance() {
     v1::Feed feed;
     *feed.mutable_term() = term_;
     *feed.mutable_leaders() = leaders_;
-    Send(std::move(feed));
+    SendFeed(*stream_, std::move(feed));
   }
   BeginFeed();
   if (feed_ && feed_->ready() && !std::exchange(was_ready_, true))
@@ -160,12 +160,6 @@ void StandbyLink::OnResume(const v1::Order::Start& start) {
   if (!feed_) return;
   feed_->OnResume(start);
   SetLease(start.lease_seconds());
-}
-
-void StandbyLink::Send(v1::Feed feed) const {
-  v1::ServerMessage message;
-  *message.mutable_feed() = std::move(feed);
-  stream_->Send(std::move(message), {});
 }
 
 }  // namespace accrual

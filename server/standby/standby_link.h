@@ -54,7 +54,6 @@ class StandbyLink : public Shard::Copy {
   void OnResume(const v1::Order::Start& start) override;
 
  private:
-  void Send(v1::Feed feed) const;
   void ReadTerms();
   void BeginFeed();
   void SetLease(double seconds);
