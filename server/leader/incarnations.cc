@@ -143,6 +143,10 @@ absl::StatusOr<bool> Incarnations::ResumeFromMemory(int64_t incarnation) {
   v1::Manifest manifest;
   manifest.set_run(common->run());
   *manifest.mutable_record() = common->version() > own->version() ? own_.held_record : own_.record;
+  if (!rounds_) {
+    RETURN_IF_ERROR(CatchUpWithCheckpoint(store_.files(), {own->incarnation(), common->version()},
+                                          *manifest.mutable_record()));
+  }
   v1::Order order;
   v1::Order::Start& start = *order.mutable_start() = Renew(manifest, incarnation);
   start.set_from_memory(true);

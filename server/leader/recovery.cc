@@ -140,6 +140,8 @@ std::optional<v1::Memory> MemoryAfterHeld(Shard& own, const std::vector<v1::Shar
   for (const v1::Report& report : own.HeldReports())
     fit.Update(held.Add(0, report.held(), own.updates_due()));
   for (const auto& [index, member] : followers.members()) {
+    // One that has applied them has their commit, and its reports are of the next updates.
+    if (member.offer.memory().version() != before.version()) return std::nullopt;
     for (const v1::Report::Held& report : member.held)
       fit.Update(held.Add(index, report, own.updates_due()));
   }
@@ -150,6 +152,20 @@ std::optional<v1::Memory> MemoryAfterHeld(Shard& own, const std::vector<v1::Shar
   after.set_made_in(before.incarnation());
   *after.mutable_commit() = held.Take(own.updates_due());
   return CommonMemory(after, followers);
+}
+
+absl::Status CatchUpWithCheckpoint(const CheckpointStore& store, CheckpointId state,
+                                   v1::Record& record) {
+  ASSIGN_OR_RETURN(const std::optional<v1::Manifest> newest, store.NewestManifest());
+  if (!newest || newest->incarnation() < state.incarnation ||
+      newest->position().version() != state.version) {
+    return absl::OkStatus();
+  }
+  if (newest->record().epochs_ended() > record.epochs_ended() ||
+      newest->record().validated_version() > record.validated_version()) {
+    record = newest->record();
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStore& store,

@@ -37,6 +37,12 @@ std::optional<v1::Memory> CommonMemory(const v1::Memory& own, const Followers& f
 std::optional<v1::Memory> MemoryAfterHeld(Shard& own, const std::vector<v1::Shard>& ranges,
                                           const Followers& followers);
 
+// A standby's record is as old as its last update. If its primary went on to a validation and a
+// checkpoint of that state, `record` becomes the checkpoint's. Otherwise the takeover would remove
+// lines of metrics.jsonl that a return to that checkpoint does not write again.
+absl::Status CatchUpWithCheckpoint(const CheckpointStore& store, CheckpointId state,
+                                   v1::Record& record);
+
 // Those that Recover would choose from, from old to new.
 absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStore& store,
                                                             const Followers& followers,

@@ -15,7 +15,8 @@ size_t BytesToKeep(std::string_view text, int64_t version, const v1::Record& rec
     const size_t start = text.substr(0, text.size() - 1).rfind('\n') + 1;
     nlohmann::json line = nlohmann::json::parse(text.substr(start), nullptr, false);
     const bool valid = line.is_object() && line["updates"].is_number();
-    if (valid && line["updates"] < version) break;
+    // A standby may go on from a later update than the one that its primary stopped at.
+    if (valid && line["updates"] < version && line["event"] != "end") break;
     if (!valid || line["updates"] > version || line["event"] == "end" ||
         (line["event"] == "epoch" && line["epoch"] > record.epochs_ended()) ||
         (line["event"] == "validation" && line["version"] > record.validated_version())) {
