@@ -312,10 +312,15 @@ void Cluster::DamageCheckpoint(int index) {
   MemoryDisk& disk = DiskOf(index);
   const CheckpointNames names = ValueOf(CheckpointStore(disk).ListAll());
   if (names.empty() || names.rbegin()->id.version == 0 || std::exchange(damaged_, true)) return;
-  const std::string rows = absl::StrCat(names.rbegin()->path(), kRowFileSuffix);
-  std::string& bytes =
-      disk.files.at(disk.Has(rows) && world_.Below(2) == 0 ? rows : names.rbegin()->path());
+  const CheckpointName& newest = *names.rbegin();
+  const std::string rows = absl::StrCat(newest.path(), kRowFileSuffix);
+  const bool in_rows = disk.Has(rows) && world_.Below(2) == 0;
+  std::string& bytes = disk.files.at(in_rows ? rows : newest.path());
   bytes[world_.Below(static_cast<int>(bytes.size()))] ^= 1;
+  if (!in_rows) return;
+  // If the shard lived on, later checkpoints would build on that file, and none would stay good.
+  for (int each = newest.shard; std::cmp_less(each, servers_.size()); each += layout_.shards)
+    Restart(each, DrawSilence());
 }
 
 }  // namespace accrual::simulation

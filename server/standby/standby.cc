@@ -27,7 +27,7 @@ void Standby::Handle(Event event) {
       absl::Overload{
           [&](event::Received& received) { OnPeer(std::move(received)); },
           [&](event::Left& left) {
-            watchers_.erase(left.stream);
+            std::erase(watchers_, left.stream);
             std::erase_if(events_, [&](const Event& held) {
               return std::get<event::Received>(held).stream == left.stream;
             });
@@ -52,7 +52,7 @@ void Standby::Handle(Event event) {
 
 void Standby::OnPeer(event::Received received) {
   if (received.message.hello().watch()) {
-    watchers_.insert(received.stream);
+    watchers_.push_back(received.stream);
   } else if (claiming_) {
     events_.emplace_back(std::move(received));
   } else {

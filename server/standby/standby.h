@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -78,7 +77,8 @@ class Standby : public StateMachine {
   bool met_primary_ = false;
   bool claiming_ = false;
   std::vector<Event> events_;  // Of peers that came during the claim.
-  std::set<std::shared_ptr<PeerStream>> watchers_;
+  // Not a set, whose order of addresses would keep a simulation from repeating.
+  std::vector<std::shared_ptr<PeerStream>> watchers_;
   std::optional<Takeover> takeover_;
   std::optional<absl::Status> outcome_;
 };

@@ -64,7 +64,11 @@ bool Terms::Release() {
   const std::lock_guard step_lock(step_mutex_);
   stopped_ = true;
   if (!view().held) return false;
-  if (!view().lost && ReadNewest().ok() && !view().lost && !left_to_standby_) {
+  if (view().lost) return true;
+  const absl::Status read = ReadNewest();
+  // A bucket's disk answers nothing else once it has met the next term.
+  if (read == LockedOut(runtime_.disk)) return true;
+  if (read.ok() && !view().lost && !left_to_standby_) {
     runtime_.disk.Put(FileOf(kAlive), absl::StrCat(view().newest.number(), " ", kReleased, "\n"))
         .IgnoreError();  // The next server then waits for the lease.
   }

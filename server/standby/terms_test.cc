@@ -10,14 +10,20 @@ namespace {
 
 constexpr double kLeaseSeconds = 10;
 
-// Its next answer to BeginTerm can get lost.
+// Its next answer to BeginTerm can get lost. As in a bucket, it can learn of the next term first.
 struct LossyDisk : MemoryDisk {
   absl::Status BeginTerm(int shard, int64_t term, std::string_view text) override {
     const absl::Status status = MemoryDisk::BeginTerm(shard, term, text);
     return std::exchange(loses_answer, false) ? absl::UnavailableError("timed out") : status;
   }
 
+  absl::StatusOr<std::string> Get(std::string_view name) const override {
+    if (locked_out) return LockedOut(*this);
+    return MemoryDisk::Get(name);
+  }
+
   bool loses_answer = false;
+  bool locked_out = false;
 };
 
 class TermsTest : public testing::Test {
@@ -77,6 +83,12 @@ TEST_F(TermsTest, OneOfTwoClaimsWinsAndTheHolderLearnsOfIt) {
   EXPECT_TRUE(first->view().lost);
   EXPECT_TRUE(first->Release());
   EXPECT_FALSE(second->Release());
+}
+
+TEST_F(TermsTest, AHolderWhoseDiskIsLockedOutHasLost) {
+  const std::shared_ptr<Terms> holder = Hold(1);
+  disk_.locked_out = true;
+  EXPECT_TRUE(holder->Release());
 }
 
 TEST_F(TermsTest, AClaimWhoseAnswerWasLostStillCounts) {
