@@ -208,12 +208,15 @@ ShardStore::ShardStore(const Runtime& runtime, int shard, int shards)
       files_(runtime.disk),
       courier_(std::make_shared<Courier>(runtime)) {
   const absl::StatusOr<Bytes> text = runtime.disk.Read(IncarnationFile(shard_));
-  const std::pair<std::string_view, std::string_view> words =
-      absl::StrSplit(text.ok() ? text->view : "", ' ');
-  if (!absl::SimpleAtoi(words.first, &incarnation_) || !absl::SimpleHexAtoi(words.second, &run_)) {
+  std::vector<std::string_view> words =
+      absl::StrSplit(text.ok() ? text->view : "", absl::ByAnyChar(" \n"));
+  words.resize(4);
+  if (!absl::SimpleAtoi(words[0], &incarnation_) || !absl::SimpleHexAtoi(words[1], &run_)) {
     incarnation_ = 0;
     run_ = 0;
   }
+  const std::optional<CheckpointName> from = CheckpointName::Parse(words[3]);
+  if (from && absl::SimpleAtoi(words[2], &returned_in_)) returned_to_ = from->id;
 }
 
 ShardStore::~ShardStore() {
@@ -236,11 +239,17 @@ absl::StatusOr<v1::Holdings> ShardStore::Holdings() const {
   return holdings;
 }
 
-void ShardStore::Enter(uint64_t run, int64_t incarnation) {
+void ShardStore::Enter(uint64_t run, int64_t incarnation, std::optional<CheckpointId> from) {
   run_ = run;
   incarnation_ = incarnation;
-  absl::Status status = runtime_.disk.Write(IncarnationFile(shard_),
-                                            {absl::StrCat(incarnation, " ", absl::Hex(run), "\n")});
+  if (from) {
+    returned_to_ = *from;
+    returned_in_ = incarnation;
+  }
+  std::string text = absl::StrCat(incarnation, " ", absl::Hex(run), "\n");
+  if (returned_in_ > 0)
+    absl::StrAppend(&text, returned_in_, " ", CheckpointName{returned_to_}.file(), "\n");
+  absl::Status status = runtime_.disk.Write(IncarnationFile(shard_), {text});
   status.Update(AwaitStored(runtime_.disk));
   if (!status.ok()) spdlog::warn("{}", Printable(status.message()));
 }

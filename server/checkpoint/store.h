@@ -4,6 +4,7 @@
 #include <absl/strings/str_cat.h>
 
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -75,8 +76,13 @@ class ShardStore {
   // disk then shows what other shards have written.
   absl::StatusOr<v1::Holdings> Holdings() const;
   // Stored before it returns, with all that was written earlier, unless the disk fails, which is
-  // only reported.
-  void Enter(uint64_t run, int64_t incarnation);
+  // only reported. Shard 0 gives `from` if the incarnation begins with a checkpoint.
+  void Enter(uint64_t run, int64_t incarnation, std::optional<CheckpointId> from = {});
+  // Whether the job has returned to an older checkpoint than that, of which a shard's file may have
+  // been on its way. The metrics and the best model no longer fit it.
+  bool PassedOver(const CheckpointId& id) const {
+    return id > returned_to_ && id.incarnation < returned_in_;
+  }
 
   // Both work in the background. Save ends in an event::Saved, once the file is stored.
   void Save(Checkpoint checkpoint) const;
@@ -93,6 +99,8 @@ class ShardStore {
   const std::shared_ptr<Courier> courier_;
   uint64_t run_ = 0;
   int64_t incarnation_ = 0;
+  CheckpointId returned_to_;
+  int64_t returned_in_ = 0;
 };
 
 }  // namespace accrual

@@ -92,7 +92,7 @@ absl::Status Incarnations::WriteFirstCheckpoint(Checkpoint source, WorkerTable::
 
 absl::StatusOr<bool> Incarnations::Resume(int64_t incarnation, bool overwrite) {
   ASSIGN_OR_RETURN(std::optional<Recovery> recovery,
-                   Recover(store_.files(), followers_, faults_, overwrite));
+                   Recover(store_, followers_, faults_, overwrite));
   if (!recovery) return false;
   v1::Manifest& manifest = recovery->checkpoint.manifest;
   if (!fresh_) {
@@ -138,8 +138,7 @@ absl::StatusOr<bool> Incarnations::ResumeFromMemory(int64_t incarnation) {
       rounds_ ? std::nullopt : MemoryAfterHeld(shard, shards_, followers_);
   if (!common) common = CommonMemory(*own, followers_);
   if (!common || faults_.Voids({common->made_in(), common->version()})) return false;
-  ASSIGN_OR_RETURN(std::vector<CheckpointId> kept,
-                   UsableCheckpoints(store_.files(), followers_, faults_));
+  ASSIGN_OR_RETURN(std::vector<CheckpointId> kept, UsableCheckpoints(store_, followers_, faults_));
   v1::Manifest manifest;
   manifest.set_run(common->run());
   *manifest.mutable_record() = common->version() > own->version() ? own_.held_record : own_.record;
@@ -193,7 +192,9 @@ v1::Order::Start Incarnations::Renew(v1::Manifest& manifest, int64_t incarnation
 }
 
 void Incarnations::Enter(RoundLoop::Start start) {
-  store_.Enter(start.manifest.run(), start.manifest.incarnation());
+  store_.Enter(
+      start.manifest.run(), start.manifest.incarnation(),
+      start.origin == RoundLoop::Origin::kMemory ? std::nullopt : std::optional(start.kept.back()));
   NoteFaults(faults_, *start.manifest.mutable_record());
   origin_ = start.origin;
   memory_counts_ = true;

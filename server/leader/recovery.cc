@@ -35,12 +35,14 @@ bool IsUsable(const CheckpointName& name, const CheckpointNames& names,
   return name.shard == 0 && (HasAllShards(names, name) || HeldByAllFollowers(name, followers));
 }
 
-absl::StatusOr<CheckpointNames> ListWithoutVoid(const CheckpointStore& store,
-                                                const Followers& followers,
-                                                const FaultLog& faults) {
-  ASSIGN_OR_RETURN(const CheckpointNames all, store.ListUsable());
+// Leaves out those that are void or were passed over, unless no other is usable.
+absl::StatusOr<CheckpointNames> ListCandidates(ShardStore& store, const Followers& followers,
+                                               const FaultLog& faults) {
+  ASSIGN_OR_RETURN(const CheckpointNames all, store.files().ListUsable());
   CheckpointNames names = all;
-  std::erase_if(names, [&](const CheckpointName& name) { return faults.Voids(name.id); });
+  std::erase_if(names, [&](const CheckpointName& name) {
+    return faults.Voids(name.id) || store.PassedOver(name.id);
+  });
   const auto usable = [&](const CheckpointName& name) { return IsUsable(name, names, followers); };
   return std::ranges::any_of(names, usable) ? names : all;
 }
@@ -168,10 +170,10 @@ absl::Status CatchUpWithCheckpoint(const CheckpointStore& store, CheckpointId st
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStore& store,
+absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(ShardStore& store,
                                                             const Followers& followers,
                                                             const FaultLog& faults) {
-  ASSIGN_OR_RETURN(const CheckpointNames names, ListWithoutVoid(store, followers, faults));
+  ASSIGN_OR_RETURN(const CheckpointNames names, ListCandidates(store, followers, faults));
   std::set<CheckpointId> ids;
   for (const CheckpointName& name : names) {
     if (IsUsable(name, names, followers)) ids.insert(name.id);
@@ -179,13 +181,14 @@ absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStor
   return std::vector(ids.begin(), ids.end());
 }
 
-absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
+absl::StatusOr<std::optional<Recovery>> Recover(ShardStore& shard_store, Followers& followers,
                                                 const FaultLog& faults, bool overwrite) {
+  CheckpointStore& store = shard_store.files();
   ASSIGN_OR_RETURN(const std::optional<v1::Manifest> newest, store.NewestManifest());
   if (newest && !overwrite && RefuseForeign(newest->run(), followers)) return std::nullopt;
   // Each iteration but the last sets a damaged file aside.
   while (true) {
-    ASSIGN_OR_RETURN(const CheckpointNames names, ListWithoutVoid(store, followers, faults));
+    ASSIGN_OR_RETURN(const CheckpointNames names, ListCandidates(shard_store, followers, faults));
     std::vector<CheckpointName> own;
     std::vector<CheckpointName> usable;
     for (const CheckpointName& name : names) {

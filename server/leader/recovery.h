@@ -44,15 +44,15 @@ absl::Status CatchUpWithCheckpoint(const CheckpointStore& store, CheckpointId st
                                    v1::Record& record);
 
 // Those that Recover would choose from, from old to new.
-absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(const CheckpointStore& store,
+absl::StatusOr<std::vector<CheckpointId>> UsableCheckpoints(ShardStore& store,
                                                             const Followers& followers,
                                                             const FaultLog& faults);
 
 // A checkpoint is usable if each shard holds its file, or if shard 0 holds all files, of any number
 // of shards. Needs all followers. Returns nothing if it has refused one that has no state, or
-// another run's unless it may `overwrite` that. It takes a void checkpoint only if there is no
-// other.
-absl::StatusOr<std::optional<Recovery>> Recover(CheckpointStore& store, Followers& followers,
+// another run's unless it may `overwrite` that. It takes a checkpoint that is void or was passed
+// over only if there is no other.
+absl::StatusOr<std::optional<Recovery>> Recover(ShardStore& shard_store, Followers& followers,
                                                 const FaultLog& faults, bool overwrite);
 
 v1::Order::Start StartOrder(const v1::Manifest& manifest);

@@ -296,6 +296,12 @@ void Cluster::InjectServerFault() {
   }
 }
 
+void Cluster::CutOffStandby() {
+  for (size_t index = 0; index < servers_.size(); index += layout_.shards) {
+    if (servers_[index].standby != nullptr) CutStreams(servers_[index].process, 0.2);
+  }
+}
+
 void Cluster::FillDisk(int index) {
   MemoryDisk& disk = DiskOf(index);
   // A follower that could never write a byte looks like one on the wrong folder.

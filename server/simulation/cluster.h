@@ -35,6 +35,8 @@ class Cluster {
   void InjectWorkerFault();
   // To one server, or to its disk or one of its streams.
   void InjectServerFault();
+  // A standby of shard 0 hears nothing more, and learns of that only after a while.
+  void CutOffStandby();
   // Whether every shard has a standby that is ready, and no earlier fault is still to take effect.
   bool Redundant();
 

@@ -257,6 +257,21 @@ TEST_P(SimulationTest, StandbysLoseNoUpdate) {
   });
 }
 
+// The leader goes on with what its standby has not heard of: it commits, validates and writes a
+// checkpoint, and the other shards hold the next update. More faults follow soon after.
+TEST_P(SimulationTest, AStandbyThatMissedTheLastMessagesTakesOver) {
+  RunAll(kSchedules / 2, 0.3, [](int seed, const Reference& reference) {
+    Schedule schedule(seed, reference, /*standbys=*/true);
+    Cluster& cluster = schedule.cluster;
+    const auto inject = [&] {
+      cluster.Redundant() ? cluster.CutOffStandby() : cluster.InjectServerFault();
+    };
+    if (!schedule.Run(12, inject)) return false;
+    CheckResults(cluster, reference);
+    return cluster.takeovers() > 0;
+  });
+}
+
 // A fault may go unnoticed, or be found while too few workers are there to say whose it is.
 TEST_P(SimulationTest, AWorkerThatIsBarredLeavesNoTrace) {
   // Only some jobs are audited, so each part must see all of them.
