@@ -1,0 +1,33 @@
+#include "server/leader/recovery.h"
+
+#include "common/base/memory_disk.h"
+#include "common/base/testing.h"
+
+namespace accrual {
+namespace {
+
+// Of a standby's record at that state, beside a checkpoint {2, 70} that has ended one epoch.
+int64_t EpochsAfterCatchingUp(CheckpointId state, int64_t epochs) {
+  MemoryDisk disk;
+  Checkpoint checkpoint{{}, {HostBuffer::Filled(3, 1)}};
+  checkpoint.manifest.set_incarnation(2);
+  checkpoint.manifest.mutable_position()->set_version(70);
+  checkpoint.manifest.mutable_shard()->set_count(1);
+  checkpoint.manifest.mutable_shard()->set_end(3);
+  checkpoint.manifest.mutable_record()->set_epochs_ended(1);
+  EXPECT_TRUE(WriteCheckpoint(disk, checkpoint).ok());
+  v1::Record record;
+  record.set_epochs_ended(epochs);
+  EXPECT_TRUE(CatchUpWithCheckpoint(CheckpointStore(disk), state, record).ok());
+  return record.epochs_ended();
+}
+
+TEST(RecoveryTest, AStandbyTakesOnlyALaterRecordOfItsOwnState) {
+  EXPECT_EQ(EpochsAfterCatchingUp({2, 70}, 0), 1);
+  EXPECT_EQ(EpochsAfterCatchingUp({2, 70}, 2), 2);
+  EXPECT_EQ(EpochsAfterCatchingUp({2, 69}, 0), 0);
+  EXPECT_EQ(EpochsAfterCatchingUp({3, 70}, 0), 0);
+}
+
+}  // namespace
+}  // namespace accrual
