@@ -12,9 +12,10 @@ namespace {
 
 // Workers this close to the fastest count as equal, or noise would cut rounds into odd leases.
 constexpr double kSamePace = 1.2;
-// A worker that was too slow for any slot gets another chance after both of these.
-constexpr double kRetrialSeconds = 5;
+// A worker that was too slow for any slot gets another chance after this many times its time for a
+// slot. While it stays slow, the wait doubles up to these seconds, if it is shorter.
 constexpr double kRetrialTurns = 50;
+constexpr double kRetrialSeconds = 5;
 // A lease is overdue after this many times what it should take, and this much more.
 constexpr double kOverdueFactor = 2;
 constexpr double kOverdueSeconds = 0.1;
@@ -71,7 +72,7 @@ std::vector<Grant> Scheduler::Dispatch(int64_t version, double now) {
       slots_held_ == slots_on_round_.begin()->second) {
     return grants;
   }
-  UpdatePaces(now);
+  UpdatePaces();
   if (validating()) {
     FillIdleLanes(validating_kind_, 0, version, now, grants);
   } else if (training.consistency() == v1::Training::BSP) {
@@ -86,15 +87,18 @@ std::vector<Grant> Scheduler::Dispatch(int64_t version, double now) {
   return grants;
 }
 
-void Scheduler::UpdatePaces(double now) {
+void Scheduler::UpdatePaces() {
   best_pace_.reset();
   for (auto& [id, worker] : workers_) {
     const std::optional<double> pace = worker.pace.value();
     if (!pace) continue;
     const double turn = *pace * static_cast<double>(plan_.ExamplesOf(0, 0));
-    if (worker.load == 0 &&
-        now - worker.pace.measured_at() > std::max(kRetrialSeconds, kRetrialTurns * turn)) {
+    // A slot that moves costs a stream a seek, so there the wait is long from the start.
+    const double wait =
+        std::max(kRetrialTurns * turn, plan_.stream() ? kRetrialSeconds : worker.retrial_seconds);
+    if (worker.load == 0 && latest_sample_at_ - worker.pace.measured_at() > wait) {
       worker.pace = {};
+      worker.retrial_seconds = std::min(2 * wait, kRetrialSeconds);
     } else {
       best_pace_ = std::min(*pace, best_pace_.value_or(*pace));
     }
@@ -211,7 +215,7 @@ void Scheduler::FillIdleLanes(v1::Lease::Kind kind, int64_t last_round, int64_t 
 
 std::vector<Grant> Scheduler::RepeatOverdue(int64_t version, double now) {
   std::vector<Grant> grants;
-  UpdatePaces(now);
+  UpdatePaces();
   const v1::Lease::Kind kind = validating() ? validating_kind_ : v1::Lease::TRAIN;
   struct Work {
     int count = 0;
@@ -303,8 +307,11 @@ std::vector<WorkerId> Scheduler::Complete(int64_t lease, double now) {
   if (grant.kind == v1::Lease::TRAIN && 2 * examples >= plan_.ExamplesOf(0, 0) && !grant.seeks &&
       now > grant.granted_at) {
     const double sample = (now - grant.granted_at) / static_cast<double>(grant.turns * examples);
-    workers_.at(grant.worker).pace.Add(sample, now);
+    Worker& worker = workers_.at(grant.worker);
+    worker.pace.Add(sample, now);
+    if (worker.pace.settled() && !grant.superseded) worker.retrial_seconds = 0;
     latest_sample_ = sample;
+    latest_sample_at_ = now;
   }
   if (grant.superseded) return {};
 

@@ -51,6 +51,7 @@ class Pace {
 
   // Empty until there are two samples.
   std::optional<double> value() const { return value_; }
+  bool settled() const { return samples_.size() == kWindow; }
   double measured_at() const { return measured_at_; }
 
  private:
@@ -148,6 +149,7 @@ class Scheduler {
     int late = 0;      // Leases. It may be frozen, so it gets no more until it has answered them.
     int failures = 0;  // At work that another worker then completed.
     Pace pace = {};
+    double retrial_seconds = 0;  // The least that it waits if it is too slow for any slot.
   };
 
   std::span<Unit> UnitsOf(v1::Lease::Kind kind) {
@@ -158,7 +160,7 @@ class Scheduler {
     return UnitsOf(grant.kind).subspan(grant.first, grant.count);
   }
 
-  void UpdatePaces(double now);
+  void UpdatePaces();
   double PaceOf(const Worker& worker) const;
   bool Untried(const Unit& unit) const;
   bool MayTake(WorkerId worker, const Unit& unit) const;
@@ -190,6 +192,7 @@ class Scheduler {
   int64_t lanes_ = 0;
   std::optional<double> best_pace_;  // As of UpdatePaces.
   std::optional<double> latest_sample_;
+  double latest_sample_at_ = 0;
   std::map<int64_t, Grant> grants_;  // By id.
   int training_leases_ = 0;          // That are not superseded.
   int64_t next_id_;

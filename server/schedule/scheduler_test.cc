@@ -100,6 +100,29 @@ TEST_F(TimedSchedulerTest, AWorkerTooSlowForAnySlotIsTriedAgainLater) {
   EXPECT_EQ(RunRound({0.01, 0.01}), (Shares{{0, 4}, {1, 4}}));
 }
 
+TEST_F(TimedSchedulerTest, AMomentOfSlownessCostsAWorkerItsSlotsOnlyBriefly) {
+  for (int moment = 0; moment < 10; ++moment) {
+    for (int i = 0; i < 5; ++i) RunRound({0.0001, 0.0001});
+    for (int i = 0; i < 3; ++i) RunRound({0.0001, 0.001});
+    const double start = now_;
+    EXPECT_EQ(RunRound({0.0001, 0.0001}), (Shares{{0, 8}}));
+    while (now_ < start + 0.06) RunRound({0.0001, 0.0001});
+    EXPECT_EQ(RunRound({0.0001, 0.0001}), (Shares{{0, 4}, {1, 4}}));
+  }
+}
+
+TEST_F(TimedSchedulerTest, AWorkerThatStaysSlowIsTriedLessAndLessOften) {
+  int rounds_with_it = 0;
+  while (now_ < 7) rounds_with_it += RunRound({0.001, 0.01}).contains(1) ? 1 : 0;
+  EXPECT_EQ(rounds_with_it, 8) << "two at the start, and after waits of 0.5, 1 and 2 s";
+}
+
+TEST_F(TimedSchedulerTest, APauseOfAllWorkersKeepsTheirSpeeds) {
+  for (int i = 0; i < 2; ++i) RunRound({0.01, 0.04});
+  now_ += 100;
+  EXPECT_EQ(RunRound({0.01, 0.04}), (Shares{{0, 7}, {1, 1}}));
+}
+
 TEST_F(TimedSchedulerTest, ANewWorkerGetsWorkInTheNextRound) {
   for (int i = 0; i < 3; ++i) RunRound({1, 1});
   scheduler_.AddWorker(2, 1);
