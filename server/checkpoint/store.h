@@ -71,6 +71,7 @@ class ShardStore {
 
   CheckpointStore& files() { return files_; }
   const Runtime& runtime() const { return runtime_; }
+  int64_t incarnation() const { return incarnation_; }
 
   // For a follower, it lists only that shard's files. It first waits for any uploads, and the
   // disk then shows what other shards have written.

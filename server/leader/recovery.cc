@@ -63,9 +63,10 @@ bool RefuseForeign(uint64_t run, Followers& followers) {
   return !followers.complete();
 }
 
-// A follower can be one checkpoint of an incarnation ahead, which shard 0 died before writing.
-absl::Status CheckNotBehind(const CheckpointStore& store, const Followers& followers) {
-  ASSIGN_OR_RETURN(const CheckpointNames own, store.ListAll());
+// A follower can be one checkpoint of an incarnation ahead, which shard 0 died before writing. It
+// can also hold any that are older than shard 0's last incarnation, if it missed an order to prune.
+absl::Status CheckNotBehind(ShardStore& store, const Followers& followers) {
+  ASSIGN_OR_RETURN(const CheckpointNames own, store.files().ListAll());
   CheckpointId newest;
   for (const CheckpointName& name : own) {
     if (name.shard == 0) newest = name.id;
@@ -74,7 +75,8 @@ absl::Status CheckNotBehind(const CheckpointStore& store, const Followers& follo
     std::set<int64_t> ahead;
     for (const std::string& file : member.offer.holdings().files()) {
       const CheckpointId id = CheckpointId::Of(file);
-      if (id <= newest || ahead.insert(id.incarnation).second) continue;
+      if (id <= newest || id.incarnation < store.incarnation()) continue;
+      if (ahead.insert(id.incarnation).second) continue;
       return BadInput("shard ", index, " is at update ", FormatCount(id.version),
                       ", and shard 0's folder only at ", FormatCount(newest.version),
                       "; start shard 0 on the run's latest --out folder, or remove the other ",
@@ -210,7 +212,7 @@ absl::StatusOr<std::optional<Recovery>> Recover(ShardStore& shard_store, Followe
         HeldByAllFollowers(name, followers) ? store.Load(name) : store.LoadWhole(name);
     if (absl::IsDataLoss(checkpoint.status())) continue;
     RETURN_IF_ERROR(checkpoint.status());
-    RETURN_IF_ERROR(CheckNotBehind(store, followers));
+    RETURN_IF_ERROR(CheckNotBehind(shard_store, followers));
     if (name.id != own.back().id) WarnOfIncomplete(own.back());
     Recovery recovery{name, *std::move(checkpoint), HoldersOf(name, followers), {}};
     for (const CheckpointName& older : usable) {

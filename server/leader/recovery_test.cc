@@ -1,6 +1,7 @@
 #include "server/leader/recovery.h"
 
 #include "common/base/memory_disk.h"
+#include "common/base/status.h"
 #include "common/base/testing.h"
 
 namespace accrual {
@@ -27,6 +28,30 @@ TEST(RecoveryTest, AStandbyTakesOnlyALaterRecordOfItsOwnState) {
   EXPECT_EQ(EpochsAfterCatchingUp({2, 70}, 2), 2);
   EXPECT_EQ(EpochsAfterCatchingUp({2, 69}, 0), 0);
   EXPECT_EQ(EpochsAfterCatchingUp({3, 70}, 0), 0);
+}
+
+// Shard 0 has the checkpoint {1, 0}, and shard 1 has two later ones of that incarnation too.
+absl::Status RecoverAfter(int64_t incarnation) {
+  MemoryDisk disk;
+  Checkpoint checkpoint{{}, {HostBuffer::Filled(3, 1)}};
+  checkpoint.manifest.set_incarnation(1);
+  checkpoint.manifest.mutable_shard()->set_count(2);
+  checkpoint.manifest.mutable_shard()->set_end(3);
+  RETURN_IF_ERROR(WriteCheckpoint(disk, checkpoint));
+  const Runtime runtime{.disk = disk, .clock = [] { return 0.0; }, .background = {}};
+  ShardStore(runtime, 0, 2).Enter(7, incarnation);
+  Followers followers(2);
+  for (const int64_t version : {0, 4, 8}) {
+    followers.members()[1].offer.mutable_holdings()->add_files(
+        CheckpointName{{1, version}, 2, 1}.file());
+  }
+  ShardStore store(runtime, 0, 2);
+  return Recover(store, followers, FaultLog(), /*overwrite=*/false).status();
+}
+
+TEST(RecoveryTest, FilesThatAFollowerDidNotPruneDoNotMakeShard0sFolderOld) {
+  EXPECT_EQ(RecoverAfter(2), absl::OkStatus());
+  EXPECT_THAT(RecoverAfter(1).message(), testing::HasSubstr("shard 0's folder only at 0"));
 }
 
 }  // namespace
