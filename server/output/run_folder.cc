@@ -100,9 +100,10 @@ absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk) {
   const bool has_weights =
       disk.Has(kModelFile) || disk.Has(kBestModelFile) ||
       std::ranges::any_of(names, [](const CheckpointName& name) { return name.id.version > 0; });
-  // A job that went wrong at once can be mended and started again.
-  const bool failed_at_start =
-      summary["status"] == "failed" && (!names.empty() || summary["updates"] == 0);
+  // A job that went wrong at once can be mended and started again. Workers that wait for
+  // their server would be refused by a new run.
+  const bool failed_at_start = summary["status"] == "failed" && summary["workers_wait"] != true &&
+                               (!names.empty() || summary["updates"] == 0);
   if (!has_weights && (failed_at_start || (names.empty() && !disk.Has(kMetricsFile))))
     return std::nullopt;
   absl::StatusOr<v1::Job> job = ReadStoredJob(disk);

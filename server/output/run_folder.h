@@ -70,7 +70,7 @@ struct StoredRun {
   bool finished = false;
 };
 
-// Empty if the folder holds no run, or one that failed before it had weights to keep.
+// Empty if the folder holds no run, or one that failed before it had weights or workers to keep.
 absl::StatusOr<std::optional<StoredRun>> FindStoredRun(const Disk& disk);
 
 // The differences that keep `job` from continuing a run of `stored`. Other paths, and raised epochs

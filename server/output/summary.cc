@@ -42,6 +42,7 @@ Json Summary(const v1::Job& job, const v1::Graph& graph, const v1::Position& pos
                   {"status", StatusName(outcome)},   {"error", ErrorOf(outcome)},
                   {"epochs", record.epochs_ended()}, {"examples", position.examples()},
                   {"updates", position.version()}};
+  if (absl::IsUnavailable(outcome)) summary["workers_wait"] = true;
   PutScore(job, "train", record.train(), summary);
   PutScore(job, "validation", record.validation(), summary);
   PutScore(job, "best_validation", record.best(), summary);
