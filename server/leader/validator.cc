@@ -54,6 +54,7 @@ absl::Status Validator::End(const Validation& validation, bool halting) {
     RETURN_IF_ERROR(CheckHasBestMetric(job_, *total_));
     if (IsBetter(job_, *total_, writer_.record().best())) {
       if (abandons(halting)) return absl::OkStatus();
+      writer_.ReserveBestTables(version);
       ASSIGN_OR_RETURN(best, model_.Served(BestTables::AsideName(version)));
       if (best) RETURN_IF_ERROR(writer_.ReplaceBestTables(version));
     }

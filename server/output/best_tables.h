@@ -23,7 +23,10 @@ class BestTables {
              std::optional<int64_t> wanted);
 
   bool Holds(int64_t version) const;
-  // Once that version's tables are written.
+  // Before that version's tables are written. Those that an earlier incarnation has left under the
+  // same name are then no longer removed, which could happen between two of the new files.
+  void Reserve(int64_t version) { aside_.erase(version); }
+  // Once they are written.
   absl::Status Replace(int64_t version);
 
   void RemoveUnnamed();

@@ -70,5 +70,17 @@ TEST_F(BestTablesTest, TheyGoOnceACheckpointNamesOthers) {
   EXPECT_FALSE(HoldsAfterRollback(1));
 }
 
+TEST_F(BestTablesTest, ACheckpointSparesThoseThatAreWrittenAgainAfterATakeover) {
+  Write(1);
+  NamedBests named(record_, /*checkpointed=*/false);
+  BestTables best(disk_, graph_, named, std::nullopt);
+  best.Reserve(1);
+  Write(1);
+  named.OnCheckpointWritten();
+  best.RemoveUnnamed();
+  ASSERT_TRUE(best.Replace(1).ok());
+  EXPECT_EQ(Best(), 1);
+}
+
 }  // namespace
 }  // namespace accrual

@@ -65,6 +65,7 @@ class RunWriter {
   // Once the weights include these examples.
   void Trained(int64_t round, const v1::Score& score);
   // Before Validated, for a version that is the best so far. See BestTables.
+  void ReserveBestTables(int64_t version) { best_tables_.Reserve(version); }
   absl::Status ReplaceBestTables(int64_t version) { return best_tables_.Replace(version); }
   // `score` is empty if the job has no validation data. `best` holds the version's whole weights,
   // as WithTableTensors lays them out, if it is better than the record's best.
