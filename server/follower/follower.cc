@@ -281,7 +281,7 @@ void Follower::Describe(v1::JobStatus& status) const {
   status.set_state("waiting for shard 0");
   if (standby_.paired()) *status.add_standbys() = standby_.Describe();
   if (phase_ != Phase::kServing) return;
-  status.set_state("following shard 0");
+  status.set_state(stopping_ ? "stopping" : "following shard 0");
   status.set_incarnation(shard_->start().incarnation());
   status.set_updates(shard_->position().version());
 }
