@@ -7,14 +7,19 @@
 namespace accrual {
 namespace {
 
+Checkpoint OfShard0(CheckpointId id, int shards) {
+  Checkpoint checkpoint{{}, {HostBuffer::Filled(3, 1)}};
+  checkpoint.manifest.set_incarnation(id.incarnation);
+  checkpoint.manifest.mutable_position()->set_version(id.version);
+  checkpoint.manifest.mutable_shard()->set_count(shards);
+  checkpoint.manifest.mutable_shard()->set_end(3);
+  return checkpoint;
+}
+
 // Of a standby's record at that state, beside a checkpoint {2, 70} that has ended one epoch.
 int64_t EpochsAfterCatchingUp(CheckpointId state, int64_t epochs) {
   MemoryDisk disk;
-  Checkpoint checkpoint{{}, {HostBuffer::Filled(3, 1)}};
-  checkpoint.manifest.set_incarnation(2);
-  checkpoint.manifest.mutable_position()->set_version(70);
-  checkpoint.manifest.mutable_shard()->set_count(1);
-  checkpoint.manifest.mutable_shard()->set_end(3);
+  Checkpoint checkpoint = OfShard0({2, 70}, /*shards=*/1);
   checkpoint.manifest.mutable_record()->set_epochs_ended(1);
   EXPECT_TRUE(WriteCheckpoint(disk, checkpoint).ok());
   v1::Record record;
@@ -33,11 +38,7 @@ TEST(RecoveryTest, AStandbyTakesOnlyALaterRecordOfItsOwnState) {
 // Shard 0 has the checkpoint {1, 0}, and shard 1 has two later ones of that incarnation too.
 absl::Status RecoverAfter(int64_t incarnation) {
   MemoryDisk disk;
-  Checkpoint checkpoint{{}, {HostBuffer::Filled(3, 1)}};
-  checkpoint.manifest.set_incarnation(1);
-  checkpoint.manifest.mutable_shard()->set_count(2);
-  checkpoint.manifest.mutable_shard()->set_end(3);
-  RETURN_IF_ERROR(WriteCheckpoint(disk, checkpoint));
+  RETURN_IF_ERROR(WriteCheckpoint(disk, OfShard0({1, 0}, /*shards=*/2)));
   const Runtime runtime{.disk = disk, .clock = [] { return 0.0; }, .background = {}};
   ShardStore(runtime, 0, 2).Enter(7, incarnation);
   Followers followers(2);
